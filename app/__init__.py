@@ -1,0 +1,1 @@
+"""Towline: a job service with a web role and a worker role."""
