@@ -134,7 +134,7 @@ async def _fetch(spec: str, prefix: Path) -> None:
         await rattler.install(packages, prefix, cache_dir=downloads, show_progress=False)
     except Exception as error:  # rattler's errors have no base class of their own.
         raise StartupError(
-            f"Fetching {spec} from conda-forge failed ({str(error).strip()}). "
+            f"Fetching {spec} from conda-forge failed ({' '.join(str(error).split())}). "
             "Check the network and the free disk space, and try again."
         ) from error
     finally:
