@@ -1,0 +1,1 @@
+"""Postgres: every SQL statement, the migrations and the embedded server."""

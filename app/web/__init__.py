@@ -1,0 +1,1 @@
+"""The web role: accepts jobs, keeps them and hands them out."""

@@ -1,0 +1,1 @@
+"""The worker role: pulls jobs over HTTP and runs them."""

@@ -1,0 +1,75 @@
+"""`towline dev`: both roles with no setting needed."""
+
+import asyncio
+import os
+import secrets
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+import click
+import msgspec
+
+from app.both import running_both
+from app.client import Client
+from app.errors import StartupError
+from app.roles import on_stop_signal
+from app.settings import EMBEDDED, Settings
+from app.wire import NewJob
+
+SAMPLE_JOBS = Path(__file__).parent / "jobs" / "sample.toml"
+SAMPLE = NewJob("sample.upper", {"text": "hello from towline"})
+SAMPLE_WAIT_S = 10
+
+
+async def run_dev(given: Mapping[str, str], *, sample: bool) -> None:
+    settings = Settings.read(given)
+    files = [*settings.app_jobs, SAMPLE_JOBS] if sample else settings.app_jobs
+    environment = {
+        "DATABASE_URL": EMBEDDED,
+        "API_TOKEN": _kept_token(settings.state_dir / "dev-api-token"),
+        "WORKER_TOKEN": _kept_token(settings.state_dir / "dev-worker-token"),
+        "WORKER_GRACE_SECONDS": "5",  # Whoever presses Ctrl-C here is waiting.
+        **{name: value for name, value in given.items() if value.strip()},
+        "APP_JOBS": ",".join(map(str, files)),
+    }
+    interrupted = asyncio.Event()
+    on_stop_signal(interrupted.set)
+    async with running_both(environment) as roles:
+        on_stop_signal(roles.worker.stop)
+        if interrupted.is_set():
+            return
+        token = environment["API_TOKEN"].strip()
+        if sample:
+            await _run_sample(roles.url, token)
+        click.echo(_how_to_try(roles.url, token, SAMPLE if sample else NewJob("noop")))
+        click.echo(f"Serving on {roles.url}, with state in {settings.state_dir}. Ctrl-C stops.")
+        await roles.working
+
+
+def _kept_token(file: Path) -> str:
+    try:
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with open(file, "a+", opener=lambda path, flags: os.open(path, flags, 0o600)) as kept:
+            if not kept.tell():
+                kept.write(secrets.token_hex(16))
+            kept.seek(0)
+            return kept.read().strip()
+    except OSError as error:
+        raise StartupError(f"STATE_DIR: {error}; set it to a folder that you can write") from None
+
+
+async def _run_sample(url: str, token: str) -> None:
+    async with Client(url, token) as client:
+        job = await client.get((await client.submit(SAMPLE)).id, wait=SAMPLE_WAIT_S)
+    detail = job.error or job.waiting_for or msgspec.json.encode(job.result).decode()
+    click.echo(f"\nSample job {job.id} ({job.type}) is {job.status}: {detail}")
+
+
+def _how_to_try(url: str, token: str, job: NewJob) -> str:
+    curl = f"curl -s -H {shlex.quote(f'Authorization: Bearer {token}')}"
+    body = shlex.quote(msgspec.json.encode(job).decode())
+    return (
+        "\nPost a job, and wait for its result:\n\n"
+        f'  {curl} "{url}/v1/jobs/$({curl} {url}/v1/jobs -d {body} | tr -dc 0-9)?wait=10"\n'
+    )

@@ -1,0 +1,8 @@
+"""What work is. Job files import these names."""
+
+from app.jobs.context import BlockingContext, Context
+from app.jobs.failures import JobError, ProgramFailed
+from app.jobs.process import Finished
+from app.jobs.python_jobs import job
+
+__all__ = ["BlockingContext", "Context", "Finished", "JobError", "ProgramFailed", "job"]

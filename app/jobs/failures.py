@@ -1,0 +1,64 @@
+"""Ways for an attempt to fail, and how much of each may leave the worker."""
+
+import signal
+import traceback
+from dataclasses import dataclass
+
+from app.limits import OverLimit, excerpt
+
+
+class JobError(Exception):
+    """Fails the attempt with a text for the producer. With `fatal`, the job is not retried."""
+
+    def __init__(self, message: str, *, fatal: bool = False) -> None:
+        super().__init__(message)
+        self.fatal = fatal
+
+
+class ProgramFailed(Exception):
+    """A program ended with a code other than 0. Minus N means that signal N killed it."""
+
+    def __init__(self, code: int, output: str, fatal: bool) -> None:
+        super().__init__(code, output, fatal)
+        self.code, self.output, self.fatal = code, output, fatal
+
+    def __str__(self) -> str:
+        if self.code < 0:
+            return f"{self.code} ({signal.strsignal(-self.code)})"
+        return str(self.code)
+
+
+@dataclass
+class Failure(Exception):
+    """An error sorted into what is safe to send and what is not."""
+
+    public: str
+    private: str
+    fatal: bool
+
+    def __reduce__(self) -> tuple[type["Failure"], tuple[str, str, bool]]:
+        return Failure, (self.public, self.private, self.fatal)
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        # A task group wraps the one error that matters.
+        while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+            error = error.exceptions[0]
+        match error:
+            case Failure():
+                return error
+            case JobError():
+                cause = _story(error.__cause__) if error.__cause__ else ""
+                return cls(str(error) or "JobError", cause, error.fatal)
+            case ProgramFailed():
+                return cls(f"ProgramFailed: {error}", error.output, error.fatal)
+            case OverLimit():
+                return cls(f"{type(error).__name__}: {error}", "", fatal=True)
+        return cls(type(error).__name__, _story(error), fatal=False)
+
+    def text(self, *, with_output: bool) -> str:
+        return excerpt(f"{self.public}\n{self.private}".strip() if with_output else self.public)
+
+
+def _story(error: BaseException) -> str:
+    return "".join(traceback.format_exception(error))

@@ -1,0 +1,107 @@
+"""Job types written in Python: the @job decorator, and importing the files that use it."""
+
+import importlib.util
+import inspect
+import sys
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from msgspec import Raw
+
+from app.errors import StartupError
+from app.jobs.context import Context
+from app.jobs.job_type import Handler, JobType, Options, read_options
+from app.jobs.values import decode_payload
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Definition:
+    name: str
+    function: Callable[..., Any]
+    options: dict[str, Any]
+
+
+_definitions: list[Definition] = []
+
+
+def job(name: str, **options: Any) -> Callable[[F], F]:
+    """Makes `function(ctx, payload)` a job type, with the options that jobs.toml has."""
+    if not isinstance(name, str):
+        raise TypeError('@job needs a name: write @job("invoice.read")')
+
+    def define(function: F) -> F:
+        _definitions.append(Definition(name, function, options))
+        return function
+
+    return define
+
+
+def import_definitions(file: Path) -> list[Definition]:
+    """The jobs that a file defines, or imports."""
+    if str(file.parent) not in sys.path:
+        sys.path.append(str(file.parent))  # Last, so that a neighbour cannot shadow a library.
+    name = f"towline_jobs_{file.stem}"
+    spec = importlib.util.spec_from_file_location(name, file)
+    assert spec and spec.loader
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    known = len(_definitions)
+    try:
+        # Not the loader's exec_module: its cache misses an edit made within the same second.
+        exec(compile(file.read_bytes(), file, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        frames = error.__traceback__.tb_next if error.__traceback__ else None
+        story = "".join(traceback.format_exception(type(error), error, frames))
+        raise StartupError(f"{file} could not be imported:\n{story.rstrip()}") from None
+    # A module that was imported before does not run its decorators again.
+    in_scope = {
+        getattr(value, "__name__" if inspect.ismodule(value) else "__module__", None)
+        for value in vars(module).values()
+        if inspect.ismodule(value) or inspect.isfunction(value)
+    } - {name}
+    earlier = [found for found in _definitions[:known] if found.function.__module__ in in_scope]
+    return earlier + _definitions[known:]
+
+
+def read_python(file: Path) -> list[JobType]:
+    definitions = import_definitions(file)
+    if not definitions:
+        raise StartupError(f'{file} defines no job; put @job("name") above a function in it')
+    return [_job_type(definition, file) for definition in definitions]
+
+
+def _job_type(definition: Definition, file: Path) -> JobType:
+    function, where = definition.function, f'{file}: @job("{definition.name}")'
+    try:
+        inspect.signature(function).bind("ctx", "payload")
+    except TypeError:
+        raise StartupError(f"{where}: the function must take (ctx, payload)") from None
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise StartupError(f"{where}: the function must return its result, not yield it")
+    options = read_options(definition.options, Options, where)
+    return JobType(definition.name, options, _handler(function), file, _source(function, file))
+
+
+def _handler(function: Callable[..., Any]) -> Handler:
+    is_async = inspect.iscoroutinefunction
+    in_worker = is_async(inspect.unwrap(function, stop=is_async))
+
+    def call(ctx: Context, payload: Raw) -> Any:
+        if ctx._job_type.fields.names:
+            ctx._job_type.fields.read(payload)  # The web's `params` may be older than ours.
+        if in_worker:
+            return function(ctx, decode_payload(payload))
+        return ctx._runner.children.call(ctx)
+
+    return call
+
+
+def _source(function: Callable[..., Any], file: Path) -> str:
+    """The whole file that holds the function, since its helpers are part of what it does."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    holder = Path(code.co_filename) if code else file
+    return holder.read_text(encoding="utf-8-sig", errors="replace")

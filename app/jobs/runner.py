@@ -1,0 +1,50 @@
+"""Runs one attempt, and turns however it ends into a report."""
+
+import asyncio
+import logging
+
+from app.jobs.child_pool import ChildPool
+from app.jobs.context import Context
+from app.jobs.failures import Failure
+from app.jobs.job_type import JobType
+from app.jobs.values import encode_result
+from app.jobs.watchdog import Watchdog
+from app.limits import Limits
+from app.protocol import ClaimedJob, Report
+
+log = logging.getLogger("towline.jobs")
+
+
+class Runner:
+    """Owns what attempts share: the web's limits, the watchdog and the reusable children."""
+
+    def __init__(self, concurrency: int) -> None:
+        self.limits = Limits()
+        self.watchdog = Watchdog()
+        self.children = ChildPool(self.watchdog, max_idle=concurrency)
+
+    async def run(self, job: ClaimedJob, job_type: JobType) -> Report:
+        """Never raises. Whoever cancels it knows why, and replaces the report."""
+        assert job_type.handler
+        try:
+            value = await job_type.handler(Context(job, job_type, self), job.payload)
+            if value is None:
+                return Report(job.job_id, job.token, "done")
+            result = encode_result(value)
+            self.limits.check(result, "the result")
+            return Report(job.job_id, job.token, "done", result)
+        except (Exception, BaseExceptionGroup, SystemExit, asyncio.CancelledError) as error:
+            failure = Failure.of(error)
+        task = asyncio.current_task()
+        if not (task and task.cancelling()):
+            log_failure(job, failure.text(with_output=True))
+        text = failure.text(with_output=job_type.options.report_output)
+        return Report(job.job_id, job.token, "failed", error=text, fatal=failure.fatal)
+
+    async def close(self) -> None:
+        await self.children.close()
+        await asyncio.to_thread(self.watchdog.close)
+
+
+def log_failure(job: ClaimedJob, story: str) -> None:
+    log.warning("job %d (%s) failed on attempt %d: %s", job.job_id, job.type, job.attempt, story)

@@ -1,0 +1,103 @@
+"""Job types written in jobs.toml: any program, with no Python."""
+
+import re
+import tomllib
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import msgspec
+from msgspec import Meta, Raw
+
+from app.errors import StartupError, did_you_mean
+from app.jobs.context import Context
+from app.jobs.failures import Failure
+from app.jobs.job_type import JobType, Options, Text, read_options
+from app.jobs.payload_fields import PLACEHOLDER, fill
+
+_FILE_PLACEHOLDER = re.compile(r"\{(?:in|out)\.[^\s{}]+\}")
+
+
+class Program(Options, frozen=True):
+    run: Annotated[
+        list[Text],
+        Meta(
+            min_length=1,
+            description='the program and each argument as a text of its own: ["sleep", "5"]',
+        ),
+    ] = []
+    stdin: Annotated[str, Meta(description='a text such as "{payload.text}"')] = ""
+    result: Annotated[Literal["text", "json"], Meta(description='"text" or "json"')] = "text"
+
+    @property
+    def placeholders(self) -> list[str]:
+        return [name for text in (*self.run, self.stdin) for name in PLACEHOLDER.findall(text)]
+
+
+def read_tables(file: Path) -> dict[str, dict[str, Any]]:
+    """Each job's table, by name, not yet checked."""
+    try:
+        document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except UnicodeError:
+        raise StartupError(f"{file} is not UTF-8; save it as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = "; put a pattern in single quotes: '\\d+'" if "Unescaped" in str(error) else ""
+        raise StartupError(f"{file} is not valid TOML: {error}{hint}") from None
+    for section in document.keys() - {"jobs"}:
+        raise StartupError(f"{file}: {section} is not known; {did_you_mean(section, ['jobs'])}")
+    tables = document.get("jobs", {})
+    if not isinstance(tables, dict):
+        raise StartupError(f'{file}: jobs: start each job with a line like [jobs."text.upper"]')
+    for name, table in tables.items():
+        if not isinstance(table, dict):
+            raise StartupError(f'{file}: jobs.{name}: put it below a line like [jobs."text.upper"]')
+        for key, value in table.items():
+            if isinstance(value, dict) and (
+                "run" in value or (key not in Program.__struct_fields__ and len(table) == 1)
+            ):
+                raise StartupError(
+                    f'{file}: jobs.{name}.{key} is not an option; if "{name}.{key}" is the '
+                    f'name of a job, it needs quotes: [jobs."{name}.{key}"]'
+                )
+    return tables
+
+
+def read_table(name: str, table: dict[str, Any], file: Path) -> JobType:
+    """A program; or, without `run`, a type that has options only."""
+    where = f'{file}: [jobs."{name}"]'
+    program = read_options(table, Program, where)
+    if not program.run:
+        for key in table.keys() - Options.__struct_fields__:
+            raise StartupError(f'{where}: {key} needs a program; add run = ["program", ...]')
+        return JobType(name, read_options(table, Options, where), None, file)
+    _check_placeholders(program, where)
+
+    async def run(ctx: Context, payload: Raw) -> object:
+        values = ctx._job_type.fields.read(payload)
+        argv = [fill(argument, values) for argument in program.run] if values else program.run
+        done = await ctx.run(*argv, stdin=fill(program.stdin, values))
+        if program.result == "text":
+            return {"stdout": done.stdout}
+        try:
+            return msgspec.json.decode(done.stdout, type=Raw)
+        except (msgspec.DecodeError, RecursionError):
+            problem = 'the program did not print valid JSON, as result = "json" requires'
+            raise Failure(problem, done.output, fatal=False) from None
+
+    options = msgspec.structs.replace(program, requires=[program.run[0], *program.requires])
+    return JobType(name, options, run, file, placeholders=program.placeholders)
+
+
+def _check_placeholders(program: Program, where: str) -> None:
+    if PLACEHOLDER.search(program.run[0]):
+        raise StartupError(f"{where}: run: a payload may not choose the program; name it here")
+    for text in (*program.run, program.stdin):
+        if found := _FILE_PLACEHOLDER.search(text):
+            raise StartupError(f"{where}: {found[0]}: jobs carry no files; use {{payload.x}}")
+    for argument in program.run:
+        for name in PLACEHOLDER.findall(argument):
+            if (key := name.removeprefix("payload.")) not in program.params:
+                raise StartupError(
+                    f"{where}: run uses {{{name}}}, so params needs a pattern for it, or a "
+                    f"producer could pass any option or path; add params = "
+                    f"{{ \"{key}\" = '\\w+' }}, or send the value through stdin"
+                )

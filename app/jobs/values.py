@@ -1,0 +1,27 @@
+"""Payloads and results as Python values."""
+
+from typing import Any
+
+import msgspec
+from msgspec import Raw
+
+from app.jobs.failures import JobError
+
+_decode = msgspec.json.Decoder().decode
+_encode = msgspec.json.Encoder().encode
+
+
+def decode_payload(payload: Raw) -> Any:
+    try:
+        return _decode(payload)
+    except msgspec.ValidationError as error:  # Valid JSON has only one way to get here.
+        raise JobError("the payload holds a number too large for Python", fatal=True) from error
+
+
+def encode_result(value: object) -> Raw:
+    try:
+        return Raw(_encode(value))
+    except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
+        # Running the handler again would repeat its side effects, and return the same.
+        problem = "text that is not valid Unicode" if isinstance(error, UnicodeError) else error
+        raise JobError(f"the result cannot be sent as JSON: {problem}", fatal=True) from error

@@ -1,0 +1,90 @@
+"""The batch protocol between our worker and the web. It carries durations, never clock times."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Raw, Struct
+
+from app.limits import MIB, Limits
+from app.wire import Name
+
+VERSION = 1
+MAX_CLAIM_JOBS = 1000
+MAX_REPORTS = 5000
+MAX_HEARTBEAT_BYTES = 8 * MIB
+NULL = Raw(b"null")
+
+Int64 = Annotated[int, Meta(ge=0, le=2**63 - 1, description="a whole number from 0 to 2^63 - 1")]
+Wait = Annotated[float, Meta(ge=0, description="a number of seconds, 0 or more")]
+Cost = Annotated[float, Meta(ge=1e-6, le=1, description="a number from 0.000001 to 1")]
+AttemptId = tuple[Int64, Int64]  # The job's id, and the token of the claim that took it.
+
+
+class ClaimRequest(Struct):
+    """Asks for jobs until their types' costs add up to the budget. A cost of 1 is a whole slot."""
+
+    protocol: int
+    worker: Name
+    instance: Int64  # Random for each start, so that workers with one name don't collide.
+    number: Int64  # Counts this instance's claims.
+    costs: dict[Name, Cost]
+    queues: list[Name] | None
+    budget: Annotated[float, Meta(gt=0, le=1e6)]
+    wait: Wait
+
+
+class ClaimedJob(Struct, array_like=True, gc=False):
+    job_id: int
+    token: int
+    type: str
+    attempt: int
+    timeout: float
+    queue: str
+    group: str | None
+    payload: Raw
+
+
+class Report(Struct, array_like=True, omit_defaults=True, gc=False):
+    """How an attempt ended. "returned" never started; "interrupted" did; neither is spent."""
+
+    job_id: Int64
+    token: Int64
+    outcome: Literal["done", "failed", "returned", "interrupted"]
+    result: Raw = NULL
+    error: str | None = None
+    fatal: bool = False  # Another attempt would fail too.
+
+
+class ReportRequest(Struct):
+    protocol: int
+    reports: Annotated[list[Report], Meta(max_length=MAX_REPORTS)]
+
+
+class ReportAnswer(Struct):
+    superseded: list[AttemptId]
+
+
+class Holdings(Struct):
+    """What a worker has. Any other job that its closed claims took never reached it."""
+
+    attempts: list[AttemptId]
+    open_claims: list[Int64]
+    next_claim: Int64
+
+
+class Heartbeat(Struct):
+    worker: Name
+    # A worker that speaks only the single-job routes leaves out all the rest.
+    protocol: int = VERSION
+    instance: Int64 | None = None
+    holdings: Holdings | None = None
+    definitions: dict[Name, Name] = {}
+    queues: list[Name] | None = None
+    concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
+    leaving: bool = False
+    wait: Wait = 0  # The web holds its answer this long, unless there is a job to stop.
+
+
+class HeartbeatAnswer(Struct):
+    stop: list[AttemptId]
+    lease: float
+    limits: Limits

@@ -1,0 +1,157 @@
+"""Attempts: starting them by a claim, and ending them."""
+
+import secrets
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import NamedTuple
+
+import asyncpg
+from msgspec import Raw
+
+from app.protocol import AttemptId, ClaimedJob
+from app.queue.database import Database
+from app.wire import MAX_PRIORITY
+
+
+def new_token() -> int:
+    return secrets.randbits(63)
+
+
+@dataclass(slots=True)
+class Claim:
+    worker: str
+    instance: int
+    number: int
+    costs: dict[str, float]
+    queues: list[str] | None
+    budget: float
+    max_jobs: int
+    grace_s: float | None = None  # Given, its jobs are held for their timeout plus this.
+    token: int = field(default_factory=new_token)
+
+    @property
+    def holder(self) -> tuple[int, int, int, str, float | None]:
+        """The last arguments of the SQL functions that start attempts."""
+        return self.token, self.instance, self.number, self.worker, self.grace_s
+
+
+class Turns:
+    """For each priority, the seat of the group that was served last."""
+
+    def __init__(self) -> None:
+        self.last_seats: list[int | None] = []
+
+    def served(self, priority: int, seat: int) -> None:
+        assert priority <= MAX_PRIORITY
+        self.last_seats += [None] * (priority + 1 - len(self.last_seats))
+        self.last_seats[priority] = seat
+
+
+async def claim(db: Database, claim: Claim, turns: Turns, max_bytes: int) -> list[ClaimedJob]:
+    rows = await db.functions.fetch(
+        "SELECT * FROM towline.claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)",
+        list(claim.costs),
+        list(claim.costs.values()),
+        claim.queues,
+        claim.budget,
+        claim.max_jobs,
+        max_bytes,
+        turns.last_seats,
+        *claim.holder,
+    )
+    for priority, seat in dict(map(itemgetter(7, 8), rows)).items():
+        turns.served(priority, seat)
+    token = claim.token
+    return [
+        ClaimedJob(job_id, token, type_, attempt, timeout_s, queue, group, Raw(payload))
+        for job_id, type_, attempt, timeout_s, queue, group, payload, _, _ in rows
+    ]
+
+
+# Job id, token, outcome, result, error, and the wait before the job's next attempt, if it has one.
+Ending = tuple[int, int, str, str | None, str | None, float | None]
+
+
+class Ended(NamedTuple):
+    missed: list[Ending]  # These attempts no longer held their jobs, and changed nothing.
+    ready_types: list[str]
+
+
+async def end_attempts(db: Database, endings: Sequence[Ending]) -> Ended:
+    # The function wants each job once, and in order, which also keeps two calls from deadlocking.
+    if len({ending[0] for ending in endings}) < len(endings):
+        endings, stale = await _one_for_each_job(db, endings)
+    else:
+        stale = []
+    batch = sorted(endings, key=itemgetter(0))
+    ids, tokens, outcomes, results, errors, delays = zip(*batch, strict=True)
+    row = await db.functions.fetchrow(
+        "SELECT * FROM towline.end_attempts($1, $2, $3, $4, $5, $6)",
+        ids,
+        tokens,
+        outcomes,
+        results if any(results) else None,
+        errors if any(errors) else None,
+        delays if delays.count(None) < len(delays) else None,
+    )
+    assert row
+    return Ended(stale + [batch[i - 1] for i in row["missed"] or ()], row["ready_types"] or [])
+
+
+async def _one_for_each_job(
+    db: Database, endings: Sequence[Ending]
+) -> tuple[list[Ending], list[Ending]]:
+    """Sets aside all but one ending of each job, keeping the one that still holds it."""
+    rows = await db.queries.fetch(
+        "SELECT job_id, token FROM towline.running WHERE job_id = ANY ($1)",
+        [ending[0] for ending in endings],
+    )
+    live = {(job_id, token) for job_id, token in rows}
+    kept: dict[int, Ending] = {}
+    for ending in sorted(endings, key=lambda ending: ending[:2] not in live):
+        kept.setdefault(ending[0], ending)
+    return list(kept.values()), [ending for ending in endings if ending is not kept[ending[0]]]
+
+
+async def attempt_counts(db: Database, job_ids: Collection[int]) -> dict[int, asyncpg.Record]:
+    rows = await db.functions.fetch(
+        "SELECT id, type, attempts, max_attempts FROM towline.jobs_by_id($1)", job_ids
+    )
+    return {row["id"]: row for row in rows}
+
+
+async def recorded_outcomes(db: Database, attempts: Collection[AttemptId]) -> dict[AttemptId, str]:
+    """How those of these attempts that are on record ended."""
+    rows = await db.queries.fetch(
+        """
+        SELECT job_id, token, status::text FROM towline.finished WHERE job_id = ANY ($1)
+        UNION ALL
+        SELECT job_id, token, outcome::text FROM towline.past_attempts WHERE job_id = ANY ($1)
+        """,
+        [job_id for job_id, _ in attempts],
+    )
+    return {(job_id, token): outcome for job_id, token, outcome in rows}
+
+
+async def attempts_of_worker(db: Database, instance: int) -> dict[AttemptId, int]:
+    """Each attempt that a worker is down for, with the number of the claim that took it."""
+    rows = await db.queries.fetch(
+        "SELECT job_id, token, claim_number FROM towline.running WHERE instance = $1", instance
+    )
+    return {(job_id, token): number for job_id, token, number in rows}
+
+
+async def stale_attempts(db: Database, lease_s: float, limit: int) -> list[asyncpg.Record]:
+    """Attempts past their deadline (`overdue`), or whose worker has been silent for the lease."""
+    return await db.queries.fetch(
+        """
+        SELECT r.job_id, r.token, r.worker, r.deadline IS NOT NULL AS overdue
+        FROM towline.running r LEFT JOIN towline.workers w USING (instance)
+        WHERE now() > coalesce(
+            r.deadline, greatest(r.started_at, w.heartbeat_at) + make_interval(secs => $1))
+        LIMIT $2
+        """,
+        lease_s,
+        limit,
+    )

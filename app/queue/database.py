@@ -1,0 +1,100 @@
+"""Connections to Postgres."""
+
+import contextlib
+import logging
+from collections.abc import AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import asyncpg
+
+from app.errors import StartupError
+from app.queue.migrate import migrate
+
+log = logging.getLogger("towline.queue")
+
+# Trouble that passes by itself. Anything else is a bug.
+UNAVAILABLE = (
+    OSError,  # With TimeoutError.
+    asyncpg.InterfaceError,
+    asyncpg.InternalClientError,
+    asyncpg.PostgresConnectionError,
+    asyncpg.OperatorInterventionError,
+    asyncpg.InsufficientResourcesError,
+    asyncpg.InvalidAuthorizationSpecificationError,
+    asyncpg.InvalidCatalogNameError,
+    asyncpg.ReadOnlySQLTransactionError,
+    asyncpg.TransactionRollbackError,
+)
+CONNECT_TIMEOUT_S = 5
+STATEMENT_TIMEOUT_S = 30
+
+
+@dataclass(frozen=True)
+class Database:
+    """Two pools, so that a slow listing cannot hold up an enqueue or a claim."""
+
+    functions: "asyncpg.Pool[asyncpg.Record]"  # For schema.sql's functions, which pin their plans.
+    queries: "asyncpg.Pool[asyncpg.Record]"  # Plans each statement for the tables as they are now.
+
+
+async def _keep_as_is(connection: object) -> None:
+    """We leave no session state behind, so the pool's reset would be a wasted round trip."""
+
+
+@contextlib.asynccontextmanager
+async def open_database(url: str, *, pooled: bool = False) -> AsyncIterator[Database]:
+    """Connects and migrates. `pooled` is for PgBouncer, which keeps no state for a session."""
+    options: dict[str, Any] = {
+        "timeout": CONNECT_TIMEOUT_S,
+        "statement_cache_size": 0,
+        "server_settings": {"application_name": "towline"},
+    }
+    if not pooled:
+        options["server_settings"] |= {
+            "jit": "off",
+            "default_transaction_isolation": "read committed",
+        }
+    await _prepare(url, options)
+    options |= {"min_size": 0, "command_timeout": STATEMENT_TIMEOUT_S, "reset": _keep_as_is}
+    cached: dict[str, Any] = options | {"statement_cache_size": 0 if pooled else 100}
+    database = Database(
+        await asyncpg.create_pool(url, max_size=8, **cached),
+        await asyncpg.create_pool(url, max_size=4, **options),
+    )
+    try:
+        yield database
+    finally:
+        database.functions.terminate()
+        database.queries.terminate()
+
+
+async def _prepare(url: str, options: dict[str, Any]) -> None:
+    try:
+        connection = await asyncpg.connect(url, **options)
+    except ValueError:  # Its text may quote a piece of the password.
+        raise StartupError(
+            "DATABASE_URL is not a valid Postgres URL; check its port and options, "
+            "and percent-encode any @ : / # ? in the password"
+        ) from None
+    except (*UNAVAILABLE, asyncpg.PostgresError) as error:
+        raise StartupError(
+            f"DATABASE_URL: cannot connect ({error or 'no answer'}); check the URL and that "
+            "Postgres is up, and behind PgBouncer set DATABASE_LISTEN_URL too"
+        ) from None
+    try:
+        if connection.get_server_version().major < 15:
+            raise StartupError("DATABASE_URL: Towline needs Postgres 15 or later; upgrade it")
+        if connection.get_settings().server_encoding != "UTF8":
+            raise StartupError("DATABASE_URL: create the database with ENCODING 'UTF8'")
+        for setting in ("fsync", "synchronous_commit"):
+            if await connection.fetchval("SELECT current_setting($1)", setting) == "off":
+                log.warning("Postgres has %s off, so a crash can lose accepted jobs", setting)
+        await migrate(connection)
+    except asyncpg.InsufficientPrivilegeError as error:
+        raise StartupError(
+            f"DATABASE_URL: {error}; use a role that has CREATE on the database, "
+            'and that owns the schema "towline" if it exists'
+        ) from None
+    finally:
+        await connection.close()

@@ -1,0 +1,249 @@
+"""Settings: read from the environment, then .env. A field's name in capitals is its variable."""
+
+import dataclasses
+import ipaddress
+import os
+import re
+import socket
+import sys
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self, TypeVar
+from urllib.parse import urlsplit
+
+from dotenv.parser import parse_stream
+
+from app.errors import StartupError
+from app.limits import MIB, Limits
+
+T = TypeVar("T")
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+EMBEDDED = "embedded"
+_DEFAULT_LIMITS = Limits()
+
+
+def load_dotenv(path: Path = Path(".env")) -> None:
+    """Adds the file's values to the environment. Unlike dotenv's own loader, it skips no line."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            lines = list(parse_stream(file))
+    except FileNotFoundError:
+        return
+    except (OSError, UnicodeError) as error:
+        raise StartupError(f"{path}: {error}; it must be a readable UTF-8 file") from None
+    values = {}
+    for line in lines:
+        text = line.original.string
+        if line.error or (line.key and line.value is None) or "\0" in text:
+            number = line.original.line + text[: len(text) - len(text.lstrip())].count("\n")
+            raise StartupError(f"{path}, line {number}: write NAME=value, and close any quotes")
+        if line.key and line.value is not None:
+            values[line.key] = line.value
+    for name, value in values.items():
+        os.environ.setdefault(name, value)
+
+
+# Each parser raises ValueError with the end of the sentence "NAME must be ...". None repeats the
+# value, which may be a secret.
+
+
+def _boolean(text: str) -> bool:
+    if text.lower() in ("true", "1", "yes", "on"):
+        return True
+    if text.lower() in ("false", "0", "no", "off"):
+        return False
+    raise ValueError("true or false")
+
+
+def _integer(low: int, high: int) -> Callable[[str], int]:
+    def parse(text: str) -> int:
+        if not (re.fullmatch(r"[0-9]{1,15}", text) and low <= int(text) <= high):
+            raise ValueError(f"a whole number from {low} to {high}, in digits only")
+        return int(text)
+
+    return parse
+
+
+def _seconds(low: float) -> Callable[[str], float]:
+    def parse(text: str) -> float:
+        if not (re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text) and float(text) >= low):
+            raise ValueError(f"a number of seconds, {low:g} or more, with no unit")
+        return float(text)
+
+    return parse
+
+
+def _list_of(parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
+    return lambda text: tuple(parse(part.strip()) for part in text.split(",") if part.strip())
+
+
+def _role(text: str) -> str:
+    if text.lower() not in ("web", "worker"):
+        raise ValueError("web or worker")
+    return text.lower()
+
+
+def _name(text: str) -> str:
+    if not text.isprintable() or len(text) > 200:
+        raise ValueError("a name of at most 200 printable characters")
+    return text
+
+
+def _path(text: str) -> Path:
+    return Path(os.path.expanduser(text)).absolute()
+
+
+def _token(text: str) -> str:
+    if not re.fullmatch(r"[!-~]+", text):
+        raise ValueError("ASCII without spaces, such as the output of: openssl rand -hex 32")
+    return text
+
+
+def _network(text: str) -> Network:
+    try:
+        return ipaddress.ip_network(text, strict=False)
+    except ValueError:
+        raise ValueError(
+            "IP addresses or ranges with commas between: 127.0.0.1,10.0.0.0/8"
+        ) from None
+
+
+def _postgres_url(text: str) -> str:
+    if not text.startswith(("postgres://", "postgresql://")):
+        raise ValueError("a URL such as postgresql://user:password@host/database")
+    return text
+
+
+def _database(text: str) -> str:
+    return EMBEDDED if text.lower() == EMBEDDED else _postgres_url(text)
+
+
+def _web_url(text: str) -> str:
+    try:
+        url = urlsplit(text)
+        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        usable = False
+    if not usable or url.username or url.query or url.fragment or " " in text:
+        raise ValueError("the web role's address, such as https://jobs.example.com")
+    return text.rstrip("/")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def _user_state_dir() -> Path:
+    usual = "~/Library/Application Support" if sys.platform == "darwin" else "~/.local/state"
+    return _path(os.environ.get("XDG_STATE_HOME") or usual) / "towline"
+
+
+def _jobs_toml_if_present() -> tuple[Path, ...]:
+    path = _path("jobs.toml")
+    return (path,) if path.exists() else ()
+
+
+def _setting(parse: Callable[[str], T], *, missing: str = "", **options: Any) -> Any:
+    return field(metadata={"parse": parse, "missing": missing}, **options)
+
+
+def _secret(parse: Callable[[str], T], **options: Any) -> Any:
+    return _setting(parse, repr=False, **options)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    app_role: str = _setting(_role, default="web")
+    app_jobs: tuple[Path, ...] = _setting(_list_of(_path), default_factory=_jobs_toml_if_present)
+    state_dir: Path = _setting(_path, default_factory=_user_state_dir)
+    require_https: bool = _setting(_boolean, default=True)
+
+    @classmethod
+    def read(cls, environment: Mapping[str, str]) -> Self:
+        """An empty value counts as unset. All mistakes are reported together."""
+        values, mistakes = {}, []
+        for setting in dataclasses.fields(cls):
+            name = setting.name.upper()
+            if text := environment.get(name, "").strip():
+                try:
+                    values[setting.name] = setting.metadata["parse"](text)
+                except ValueError as error:
+                    mistakes.append(f"{name} must be {error}")
+            elif fix := setting.metadata["missing"]:
+                mistakes.append(f"{name} is not set; set it to {fix}")
+        if mistakes:
+            raise StartupError("\n".join(mistakes))
+        return cls(**values)
+
+
+@dataclass(frozen=True, kw_only=True)
+class WebSettings(Settings):
+    database_url: str = _secret(
+        _database,
+        missing='a postgresql:// URL, or to "embedded" (or try Towline with: towline dev)',
+    )
+    database_listen_url: str | None = _secret(_postgres_url, default=None)
+    host: str = _setting(str, default="127.0.0.1")
+    port: int = _setting(_integer(0, 65535), default=8000)
+    api_token: str | None = _secret(_token, default=None)
+    admin_token: str | None = _secret(_token, default=None)
+    worker_token: str | None = _secret(_token, default=None)
+    trusted_proxies: tuple[Network, ...] = _setting(_list_of(_network), default=())
+    tls_cert: Path | None = _setting(_path, default=None)
+    tls_key: Path | None = _setting(_path, default=None)
+    lease_seconds: float = _setting(_seconds(0.5), default=60.0)
+    max_payload_bytes: int = _setting(
+        _integer(1024, 256 * MIB), default=_DEFAULT_LIMITS.payload_bytes
+    )
+    max_json_depth: int = _setting(_integer(1, 500), default=_DEFAULT_LIMITS.json_depth)
+    max_batch_jobs: int = _setting(_integer(1, 1_000_000), default=_DEFAULT_LIMITS.batch_jobs)
+    max_batch_bytes: int = _setting(_integer(1024, 512 * MIB), default=_DEFAULT_LIMITS.batch_bytes)
+
+    def __post_init__(self) -> None:
+        tokens = [token for token in (self.api_token, self.admin_token, self.worker_token) if token]
+        if len(set(tokens)) < len(tokens):
+            raise StartupError(
+                "API_TOKEN, ADMIN_TOKEN and WORKER_TOKEN must differ; "
+                "make each with: openssl rand -hex 32"
+            )
+        if self.tls_key and not self.tls_cert:
+            raise StartupError("TLS_KEY is set without TLS_CERT; set both, or neither")
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(
+            self.max_payload_bytes, self.max_json_depth, self.max_batch_jobs, self.max_batch_bytes
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(Settings):
+    web_api_base: str = _setting(
+        _web_url, missing="the web role's address, such as https://jobs.example.com"
+    )
+    worker_token: str = _secret(_token, missing="the WORKER_TOKEN that the web role has")
+    worker_concurrency: int = _setting(_integer(1, 10_000), default=os.cpu_count() or 1)
+    worker_queues: tuple[str, ...] = _setting(_list_of(_name), default=())
+    worker_types: tuple[str, ...] = _setting(_list_of(_name), default=())
+    worker_name: str = _setting(_name, default_factory=socket.gethostname)
+    worker_max_time: float = _setting(_seconds(0), default=0.0)
+    worker_grace_seconds: float = _setting(_seconds(0), default=100.0)
+
+    def __post_init__(self) -> None:
+        url = urlsplit(self.web_api_base)
+        if self.require_https and url.scheme == "http" and not _is_loopback(url.hostname or ""):
+            raise StartupError(
+                "WEB_API_BASE is plain http://, which would expose the token and the jobs; "
+                "use https://, or set REQUIRE_HTTPS=false on a network that you trust"
+            )
+
+
+SETTING_NAMES = frozenset(
+    setting.name.upper()
+    for role in (WebSettings, WorkerSettings)
+    for setting in dataclasses.fields(role)
+)

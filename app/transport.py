@@ -1,0 +1,69 @@
+"""JSON requests to the web role, for both the producers' client and the worker."""
+
+import io
+from collections.abc import Mapping
+
+import aiohttp
+import msgspec
+
+from app.limits import MIB
+from app.wire import ErrorBody
+
+CONNECT_TIMEOUT_S = 10
+SLOWEST_LINK_BYTES_PER_S = 10_000
+_encode = msgspec.json.Encoder().encode
+
+
+class Refused(Exception):
+    """The web role, or a proxy before it, answered with an error."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(f"{status} {code}: {message}")
+        self.status, self.code, self.message = status, code, message
+
+
+class Transport:
+    def __init__(self, base_url: str, token: str) -> None:
+        self.base_url = base_url.rstrip("/")
+        self._session = aiohttp.ClientSession(
+            headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+
+    async def request(
+        self,
+        method: str,
+        path: str,
+        body: object = None,
+        *,
+        silence_s: float,
+        query: Mapping[str, str | float] | None = None,
+    ) -> bytes:
+        """Gives up after `silence_s` with no byte received; a slow link may take its time."""
+        data = b"" if body is None else _encode(body)
+        timeout = aiohttp.ClientTimeout(
+            connect=CONNECT_TIMEOUT_S,
+            # Bytes in the kernel's buffer count as sent, so allow for them to get there.
+            sock_read=silence_s + len(data) / SLOWEST_LINK_BYTES_PER_S,
+        )
+        async with self._session.request(
+            method,
+            self.base_url + path,
+            data=io.BytesIO(data) if len(data) > MIB else data,  # A stream is written in pieces.
+            params=query,
+            allow_redirects=False,  # A POST would turn into a GET, and could pass for a success.
+            timeout=timeout,
+        ) as response:
+            content = await response.read()
+        if response.status < 300:
+            return content
+        try:
+            problem = msgspec.json.decode(content, type=ErrorBody).error
+        except (msgspec.DecodeError, UnicodeError):
+            message = f"{self.base_url} did not answer as Towline does ({response.reason})"
+            raise Refused(response.status, "not_towline", message) from None
+        raise Refused(response.status, problem.code, problem.message)
+
+    async def close(self) -> None:
+        await self._session.close()

@@ -1,0 +1,123 @@
+"""What every request passes through: HTTPS, then its token, and errors turned into answers."""
+
+import functools
+import hmac
+import ipaddress
+import logging
+from collections.abc import Mapping
+from typing import Literal, NamedTuple
+
+from aiohttp import web
+from aiohttp.typedefs import Handler, Middleware
+
+from app.limits import OverLimit, TooLarge
+from app.queue.database import UNAVAILABLE
+from app.settings import WebSettings
+from app.web.http import ApiError
+
+log = logging.getLogger("towline.web")
+TokenKind = Literal["API_TOKEN", "ADMIN_TOKEN", "WORKER_TOKEN"]
+
+
+class Route(NamedTuple):
+    method: str
+    path: str
+    handler: Handler
+    admits: tuple[TokenKind, ...] | None  # None, for health checks only: anyone, over plain HTTP.
+
+
+def build_application(settings: WebSettings, routes: list[Route]) -> web.Application:
+    admits: dict[object, tuple[TokenKind, ...] | None] = {}
+    application = web.Application(middlewares=[_middleware(Gate(settings), admits)])
+    for route in routes:
+        admits[application.router.add_route(route.method, route.path, route.handler)] = route.admits
+    return application
+
+
+class Gate:
+    def __init__(self, settings: WebSettings) -> None:
+        self._require_https = settings.require_https
+        self._proxies = settings.trusted_proxies
+        self._is_proxy = functools.lru_cache(256)(self._is_trusted_proxy)
+        tokens: dict[TokenKind, str | None] = {
+            "API_TOKEN": settings.api_token,
+            "WORKER_TOKEN": settings.worker_token,
+            "ADMIN_TOKEN": settings.admin_token,
+        }
+        self._tokens = {kind: token for kind, token in tokens.items() if token}
+
+    def check_https(self, request: web.Request) -> None:
+        if not self._require_https or request.secure:
+            return
+        # Only the last value is the nearest proxy's own; a client can send the others.
+        forwarded = ",".join(request.headers.getall("X-Forwarded-Proto", ())).rpartition(",")[2]
+        if forwarded.strip().lower() != "https" or not self._is_proxy(request.remote):
+            raise ApiError(
+                426,
+                "https_required",
+                "use https://. If a proxy ends TLS, have it send X-Forwarded-Proto, and put its "
+                f"address ({request.remote}) in TRUSTED_PROXIES",
+                {"Upgrade": "TLS/1.2, HTTP/1.1"},
+            )
+
+    def check_token(self, request: web.Request, admits: tuple[TokenKind, ...]) -> None:
+        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+        given = given.strip()
+        if scheme.lower() == "bearer" and given.isascii():
+            for kind, token in self._tokens.items():
+                if hmac.compare_digest(given, token):
+                    if kind in admits:
+                        return
+                    raise ApiError(403, "forbidden", f"this is the {kind}; use the {admits[0]}")
+        raise ApiError(
+            401,
+            "unauthorized",
+            f'the token is missing or wrong; send "Authorization: Bearer <the web\'s {admits[0]}>"',
+            {"WWW-Authenticate": "Bearer"},
+        )
+
+    def _is_trusted_proxy(self, remote: str | None) -> bool:
+        if not remote:
+            return False
+        address = ipaddress.ip_address(remote)
+        address = getattr(address, "ipv4_mapped", None) or address
+        return any(address in network for network in self._proxies)
+
+
+def _middleware(gate: Gate, admits: Mapping[object, tuple[TokenKind, ...] | None]) -> Middleware:
+    @web.middleware
+    async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            match = request.match_info
+            if match.http_exception:
+                gate.check_https(request)
+                raise _no_route(match.http_exception)
+            if (kinds := admits[match.route]) is not None:
+                gate.check_https(request)
+                gate.check_token(request, kinds)
+            return await handler(request)
+        except Exception as error:
+            return _as_api_error(request, error).response()
+
+    return guard
+
+
+def _no_route(error: web.HTTPException) -> ApiError:
+    if allowed := error.headers.get("Allow"):
+        return ApiError(405, "wrong_method", f"this path takes {allowed}", {"Allow": allowed})
+    return ApiError(404, "not_found", "there is no such route; jobs are posted to /v1/jobs")
+
+
+def _as_api_error(request: web.Request, error: Exception) -> ApiError:
+    if isinstance(error, ApiError):
+        return error
+    if isinstance(error, TooLarge):
+        return ApiError(413, "too_large", str(error))
+    if isinstance(error, OverLimit):
+        return ApiError(422, "too_deep", str(error))
+    if isinstance(error, UNAVAILABLE):
+        log.debug("%s %s: %r", request.method, request.rel_url.raw_path, error)
+        message = "the database is unavailable; try again, with a `key` to be safe from doubles"
+        return ApiError(503, "unavailable", message, {"Retry-After": "1"})
+    log.error("%s %s failed", request.method, request.rel_url.raw_path, exc_info=error)
+    return ApiError(500, "internal", "Towline has a bug; the web's log has the details")

@@ -1,0 +1,84 @@
+"""Answering heartbeats: renew the worker's lease, and compare what it holds with the queue."""
+
+import asyncio
+import hashlib
+import logging
+
+from app.jobs.registry import Registry
+from app.protocol import AttemptId, Heartbeat, Holdings
+from app.queue import attempts, workers
+from app.queue.database import Database
+from app.tasks import wait_for
+from app.web.hints import Hints
+from app.web.outcomes import Outcomes
+
+log = logging.getLogger("towline.web")
+
+
+def instance_for_name(worker: str) -> int:
+    """A worker on the single-job routes sends a name alone."""
+    return int.from_bytes(hashlib.sha256(worker.encode()).digest()[:8]) >> 1
+
+
+class Heartbeats:
+    def __init__(self, db: Database, registry: Registry, outcomes: Outcomes, hints: Hints) -> None:
+        self._db, self._registry, self._outcomes = db, registry, outcomes
+        self._parked: dict[asyncio.Event, str] = {}
+        self._closing = False
+        hints.on("stop", self._wake)
+
+    async def answer(self, beat: Heartbeat, wait_s: float) -> list[AttemptId]:
+        """The attempts that the worker must stop.
+
+        With none, the answer is held back until one of the worker's jobs is cancelled. The worker
+        then beats again, so a cancel takes moments although heartbeats are far apart.
+        """
+        instance = instance_for_name(beat.worker) if beat.instance is None else beat.instance
+        woken = asyncio.Event()
+        self._parked[woken] = str(instance)
+        try:
+            await workers.record_heartbeat(self._db, instance, beat)
+            if beat.holdings is None:
+                return []
+            if beat.holdings.next_claim == 0:
+                self._welcome(beat)
+            stop = await self._compare(instance, beat.holdings)
+            if not stop and not self._closing:
+                await wait_for(woken, wait_s)
+            return stop
+        finally:
+            del self._parked[woken]
+
+    def close(self) -> None:
+        self._closing = True
+        self._wake(None)
+
+    async def _compare(self, instance: int, holdings: Holdings) -> list[AttemptId]:
+        ours = await attempts.attempts_of_worker(self._db, instance)
+        theirs = set(holdings.attempts)
+        # The answer to a claim that was open, or not yet sent, may still be on its way.
+        await self._outcomes.put_back(
+            attempt
+            for attempt, number in ours.items()
+            if attempt not in theirs
+            and number < holdings.next_claim
+            and number not in holdings.open_claims
+        )
+        if not (gone := theirs - ours.keys()):
+            return []
+        recorded = await attempts.recorded_outcomes(self._db, gone)
+        return [attempt for attempt in gone if recorded.get(attempt) not in ("done", "failed")]
+
+    def _welcome(self, beat: Heartbeat) -> None:
+        for name, fingerprint in beat.definitions.items():
+            if name not in self._registry:
+                log.warning(
+                    "worker %s runs %s, which is not in the web's APP_JOBS", beat.worker, name
+                )
+            elif self._registry[name].fingerprint != fingerprint:
+                log.warning("worker %s defines %s differently from the web", beat.worker, name)
+
+    def _wake(self, instance: str | None) -> None:
+        for woken, parked_instance in self._parked.items():
+            if instance in (None, parked_instance):
+                woken.set()

@@ -1,0 +1,93 @@
+"""Reading requests and writing answers. Handlers return data or raise ApiError."""
+
+from collections.abc import Mapping
+from typing import Any, Generic, TypeVar
+
+import msgspec
+from aiohttp import http_exceptions, web
+
+from app.limits import MIB
+from app.validation import explain
+from app.wire import ErrorBody, Problem
+
+T = TypeVar("T")
+ENVELOPE_BYTES = 64 * 1024  # Room around a payload or a result for the fields beside it.
+_encode = msgspec.json.Encoder().encode
+_JSON = {"Content-Type": "application/json"}
+
+
+class ApiError(Exception):
+    def __init__(
+        self, status: int, code: str, message: str, headers: Mapping[str, str] | None = None
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.headers = status, code, headers
+
+    def response(self) -> web.Response:
+        response = answer(ErrorBody(Problem(self.code, str(self))), self.status)
+        response.headers.update(self.headers or {})
+        return response
+
+
+def invalid(message: str) -> ApiError:
+    return ApiError(422, "invalid", message)
+
+
+def answer(body: object, status: int = 200) -> web.Response:
+    return web.Response(body=_encode(body), status=status, headers=_JSON)
+
+
+async def read_text(request: web.Request, max_bytes: int = MIB, setting: str = "") -> str:
+    """The body, decompressed. Stops reading as soon as it is known to be too large."""
+    body = bytearray()
+    try:
+        too_large = (request.content_length or 0) > max_bytes
+        while not too_large and not request.content.at_eof():
+            body += await request.content.readany()
+            too_large = len(body) > max_bytes
+    except (web.RequestPayloadError, http_exceptions.HttpProcessingError, ConnectionError):
+        message = "the body is cut short, or is not what its Content-Encoding says; send it again"
+        raise ApiError(400, "bad_body", message) from None
+    if too_large:
+        fix = f"send less, or raise {setting} on the web" if setting else "send less"
+        raise ApiError(413, "too_large", f"the body is over {max_bytes:,} bytes; {fix}")
+    try:
+        return body.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        message = f"the body is not UTF-8 (at byte {error.start}); encode the JSON as UTF-8"
+        raise ApiError(400, "bad_json", message) from None
+
+
+class Shape(Generic[T]):
+    """The type that a body or a query must have."""
+
+    def __init__(self, kind: type[T]) -> None:
+        self._kind = kind
+        self._decode = msgspec.json.Decoder(kind).decode
+
+    def of_json(self, text: str) -> T:
+        try:
+            return self._decode(text)
+        except msgspec.ValidationError as error:
+            raise invalid(explain(error, self._kind, whole="the body")) from None
+        except msgspec.DecodeError as error:
+            problem = str(error).removeprefix("JSON is malformed: ") if text else "it is empty"
+            raise ApiError(400, "bad_json", f"the body is not valid JSON: {problem}") from None
+        except RecursionError:
+            message = "the body is nested far too deep; flatten it to within MAX_JSON_DEPTH levels"
+            raise ApiError(422, "too_deep", message) from None
+
+    def of_query(self, request: web.Request) -> T:
+        """An empty parameter counts as absent, as in a submitted form."""
+        given: dict[str, Any] = {}
+        for name, value in request.query.items():
+            if name in given:
+                raise invalid(f"{name} is in the query twice; give it once")
+            if value:
+                given[name] = value
+        try:
+            return msgspec.convert(given, self._kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise invalid(explain(error, self._kind, whole="the query")) from None
+        except UnicodeError:
+            raise invalid("the query is not UTF-8; percent-encode it as UTF-8") from None

@@ -1,0 +1,119 @@
+"""Group commit: requests that arrive during one insert share the next. There is no timer."""
+
+import asyncio
+import collections
+from collections.abc import Coroutine
+from typing import Any, NamedTuple
+
+import asyncpg
+
+from app.queue.database import UNAVAILABLE, Database
+from app.queue.enqueue import JobRow, Stored, enqueue
+from app.tasks import reconnect_delays
+from app.web.claims import Claims
+from app.web.hints import Hints
+
+SHARE_UP_TO_BYTES = 64 * 1024  # A larger request gains nothing, and would hold up small ones.
+MAX_REQUESTS_SHARING = 256
+KEY_PATIENCE_S = 5
+
+
+class KeyBusy(Exception):
+    """Someone's open transaction holds one of the request's keys."""
+
+
+class Receipt(NamedTuple):
+    ids: list[int]
+    any_duplicate: bool
+
+
+_Request = tuple[list[JobRow], "asyncio.Future[Receipt | None]"]
+
+
+class Intake:
+    def __init__(self, db: Database, claims: Claims, hints: Hints) -> None:
+        self._db, self._claims, self._hints = db, claims, hints
+        # Only a key can make an insert wait, so requests with keys share apart from the rest.
+        self._waiting: dict[bool, collections.deque[_Request]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def accept(self, jobs: list[JobRow], size_bytes: int) -> Receipt:
+        """Returns once the jobs are committed, all of them or none."""
+        if not jobs:
+            return Receipt([], False)
+        if size_bytes <= SHARE_UP_TO_BYTES:
+            keyed = any(job.key for job in jobs)
+            if keyed not in self._waiting:
+                self._waiting[keyed] = collections.deque()
+                self._start(self._commit_waiting(keyed))
+            committed: asyncio.Future[Receipt | None] = asyncio.get_running_loop().create_future()
+            self._waiting[keyed].append((jobs, committed))
+            if receipt := await committed:
+                return receipt
+        return await self._commit_alone(jobs)
+
+    def _start(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work, name="group commit")
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _commit_waiting(self, keyed: bool) -> None:
+        waiting = self._waiting[keyed]
+        try:
+            while waiting:
+                count = min(len(waiting), MAX_REQUESTS_SHARING)
+                await self._commit_together([waiting.popleft() for _ in range(count)], waiting)
+        finally:
+            del self._waiting[keyed]
+
+    async def _commit_together(
+        self, requests: list[_Request], waiting: collections.deque[_Request]
+    ) -> None:
+        try:
+            stored = await self._store([job for jobs, _ in requests for job in jobs])
+        except Exception as error:
+            # A statement that Postgres refused wrote nothing, so each request can try alone. After
+            # a lost connection it may have committed, and another try could double its jobs.
+            refused = isinstance(error, asyncpg.PostgresError) and not isinstance(
+                error, UNAVAILABLE
+            )
+            if not refused:
+                requests += waiting  # They would each wait out the same outage in turn.
+                waiting.clear()
+            for _, committed in requests:
+                if not committed.done():
+                    committed.set_result(None) if refused else committed.set_exception(error)
+            return
+        start, duplicates = 0, set(stored.duplicates)
+        for jobs, committed in requests:
+            end = start + len(jobs)
+            if not committed.done():
+                repeats = bool(duplicates) and not duplicates.isdisjoint(range(start, end))
+                committed.set_result(Receipt(stored.ids[start:end], repeats))
+            start = end
+
+    async def _commit_alone(self, jobs: list[JobRow]) -> Receipt:
+        loop = asyncio.get_running_loop()
+        deadline, delays = loop.time() + KEY_PATIENCE_S, reconnect_delays(1)
+        while True:
+            try:
+                stored = await self._store(jobs)
+                return Receipt(stored.ids, bool(stored.duplicates))
+            except asyncpg.LockNotAvailableError:
+                if loop.time() > deadline:
+                    raise KeyBusy from None
+            await asyncio.sleep(next(delays))  # Here, where the wait holds no connection.
+
+    async def _store(self, jobs: list[JobRow]) -> Stored:
+        parked = self._claims.reserve(jobs[0]) if len(jobs) == 1 else None
+        stored = None
+        try:
+            stored = await enqueue(self._db, jobs, parked.claim if parked else None)
+        finally:
+            if parked:
+                parked.wake(stored.handed_over if stored else None)
+        if not stored.handed_over:
+            self._hints.send("ready", {job.type for job in jobs})
+        if stored.any_delayed:
+            self._hints.send("scheduled")
+        return stored

@@ -1,0 +1,81 @@
+"""Checking a posted job, and filling in its defaults."""
+
+from msgspec import Raw, Struct
+
+from app.errors import did_you_mean
+from app.jobs.payload_fields import BadPayload
+from app.jobs.registry import Registry
+from app.limits import Limits, OverLimit
+from app.protocol import NULL
+from app.queue.enqueue import JobRow
+from app.web.http import ApiError, invalid
+from app.wire import DEFAULT_PRIORITY, DEFAULT_QUEUE, NewJob
+
+
+class PostedJob(NewJob, gc=False):
+    """Its JSON stays text, so that it comes back as it went in."""
+
+    payload: Raw = Raw(b"{}")
+    meta: Raw = NULL
+
+
+class PostedBatch(Struct, forbid_unknown_fields=True):
+    jobs: list[PostedJob]
+
+
+def unknown_type(field: str, name: str, registry: Registry) -> ApiError:
+    message = f'{field} "{name}" is not in the web\'s APP_JOBS; {did_you_mean(name, registry)}'
+    return ApiError(422, "unknown_type", message)
+
+
+def check_job(job: PostedJob, registry: Registry, limits: Limits) -> JobRow:
+    """An error's text starts with the name of the field."""
+    job_type = registry.get(job.type)
+    if job_type is None:
+        raise unknown_type("type", job.type, registry)
+    limits.check(job.payload, "payload")
+    meta = None
+    if job.meta is not NULL:
+        limits.check(job.meta, "meta")
+        meta = str(job.meta, "utf-8")
+    if job.run_at:
+        if job.delay:
+            raise invalid("delay cannot be given with run_at; give one of them")
+        if not 1970 <= job.run_at.year < 9999:
+            raise invalid("run_at must be between the years 1970 and 9998")
+    if job_type.fields.names:
+        try:
+            job_type.fields.read(job.payload)
+        except BadPayload as error:
+            raise invalid(str(error)) from None
+    return JobRow(
+        job.type,
+        job.queue or DEFAULT_QUEUE,
+        job.group,
+        DEFAULT_PRIORITY if job.priority is None else job.priority,
+        job.max_attempts or job_type.options.max_attempts,
+        job.timeout or job_type.options.timeout,
+        job.delay,
+        job.run_at,
+        job.key,
+        meta,
+        str(job.payload, "utf-8"),
+    )
+
+
+def check_batch(batch: PostedBatch, registry: Registry, limits: Limits) -> list[JobRow]:
+    if len(batch.jobs) > limits.batch_jobs:
+        raise ApiError(
+            413,
+            "too_large",
+            f"jobs has {len(batch.jobs):,} entries, over the limit of {limits.batch_jobs:,}; "
+            "split the batch, or raise MAX_BATCH_JOBS on the web",
+        )
+    rows: list[JobRow] = []
+    try:
+        for job in batch.jobs:
+            rows.append(check_job(job, registry, limits))
+    except (ApiError, OverLimit) as error:
+        error.args = (f"jobs[{len(rows)}].{error}",)
+        raise
+    return rows

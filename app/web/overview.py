@@ -1,0 +1,53 @@
+"""The state of the whole: stats, and why a job waits."""
+
+from collections.abc import Collection, Iterable
+from datetime import UTC, datetime
+
+from app.jobs.registry import Registry
+from app.queue import jobs, pauses, workers
+from app.queue.database import Database
+from app.wire import MAX_WAIT_S, JobSummary, Pause, Stats, WorkerInfo
+
+
+class Overview:
+    def __init__(self, db: Database, registry: Registry, lease_s: float) -> None:
+        self._db = db
+        self._fingerprints = {name: job_type.fingerprint for name, job_type in registry.items()}
+        self._online_s = max(lease_s, MAX_WAIT_S + 5)  # An idle worker shows once for each poll.
+
+    async def stats(self) -> Stats:
+        return Stats(await jobs.counts(self._db), await self.paused(), await self._workers())
+
+    async def paused(self) -> list[Pause]:
+        return [Pause(**{scope: name}) for scope, name in await pauses.paused(self._db)]
+
+    async def say_why_waiting(self, shown: Iterable[JobSummary]) -> None:
+        if queued := [job for job in shown if job.status == "queued"]:
+            paused, known = set(await pauses.paused(self._db)), await self._workers()
+            for job in queued:
+                job.waiting_for = _waiting_for(job, paused, known)
+
+    async def _workers(self) -> list[WorkerInfo]:
+        return await workers.known(self._db, self._online_s, self._fingerprints)
+
+
+def _waiting_for(
+    job: JobSummary, paused: Collection[tuple[str, str | None]], known: list[WorkerInfo]
+) -> str:
+    for scope, name in (("type", job.type), ("queue", job.queue), ("group", job.group)):
+        if (scope, name) in paused:
+            return f'the {scope} "{name}" is paused'
+    if job.run_at:
+        return f"its {'retry' if job.attempts else 'time'}, at {_in_words(job.run_at)}"
+    able = [w for w in known if job.type in w.types and (w.queues is None or job.queue in w.queues)]
+    if any(worker.online for worker in able):
+        return "a free slot: the workers that run it are busy"
+    reason = f'no online worker runs {job.type} from the queue "{job.queue}"'
+    if able:
+        last = max(able, key=lambda worker: worker.seen_at)
+        reason += f" ({last.name} was last seen at {_in_words(last.seen_at)})"
+    return reason
+
+
+def _in_words(moment: datetime) -> str:
+    return f"{moment.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC"

@@ -1,0 +1,177 @@
+"""The routes under /v1, for those who post jobs."""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Struct, structs
+
+from app.jobs.registry import Registry
+from app.limits import Limits
+from app.protocol import Wait
+from app.queue import jobs, pauses
+from app.queue.database import Database
+from app.queue.enqueue import JobRow
+from app.web.endings import Endings
+from app.web.gate import Route
+from app.web.hints import Hints
+from app.web.http import ENVELOPE_BYTES, ApiError, Shape, answer, invalid, read_text
+from app.web.intake import Intake, KeyBusy, Receipt
+from app.web.new_jobs import PostedBatch, PostedJob, check_batch, check_job, unknown_type
+from app.web.overview import Overview
+from app.wire import ENDED, Accepted, AcceptedBatch, Job, JobPage, Name, Pause, Status
+
+MAX_JOB_WAIT_S = 300
+_LARGEST_ID = 2**63 - 1
+
+
+class _JobQuery(Struct, forbid_unknown_fields=True):
+    wait: Wait = 0
+
+
+class _ListQuery(Struct, forbid_unknown_fields=True):
+    status: Annotated[
+        Status | None, Meta(description="queued, running, done, failed or cancelled")
+    ] = None
+    type: Name | None = None
+    queue: Name | None = None
+    group: Name | None = None
+    limit: Annotated[int, Meta(ge=1, le=1000, description="a whole number from 1 to 1000")] = 50
+    cursor: Annotated[
+        int, Meta(ge=0, le=_LARGEST_ID, description="the cursor that the last page gave")
+    ] = _LARGEST_ID
+
+
+_JOB, _BATCH, _PAUSE = Shape(PostedJob), Shape(PostedBatch), Shape(Pause)
+_JOB_QUERY, _LIST_QUERY = Shape(_JobQuery), Shape(_ListQuery)
+
+
+@dataclass
+class ProducerRoutes:
+    db: Database
+    registry: Registry
+    limits: Limits
+    intake: Intake
+    endings: Endings
+    overview: Overview
+    hints: Hints
+
+    def routes(self) -> list[Route]:
+        return [
+            Route("POST", "/v1/jobs", self.enqueue, ("API_TOKEN",)),
+            Route("POST", "/v1/jobs/batch", self.enqueue_batch, ("API_TOKEN",)),
+            Route("GET", "/v1/jobs", self.list_jobs, ("API_TOKEN",)),
+            Route("GET", "/v1/jobs/{id}", self.show, ("API_TOKEN",)),
+            Route("POST", "/v1/jobs/{id}/cancel", self.cancel, ("API_TOKEN",)),
+            Route("POST", "/v1/jobs/{id}/retry", self.retry, ("API_TOKEN",)),
+            Route("GET", "/v1/stats", self.stats, ("API_TOKEN", "ADMIN_TOKEN")),
+            Route("POST", "/v1/pause", self.pause, ("API_TOKEN", "ADMIN_TOKEN")),
+            Route("POST", "/v1/resume", self.resume, ("API_TOKEN", "ADMIN_TOKEN")),
+        ]
+
+    async def enqueue(self, request: web.Request) -> web.Response:
+        max_bytes = self.limits.payload_bytes + ENVELOPE_BYTES
+        text = await read_text(request, max_bytes, "MAX_PAYLOAD_BYTES")
+        row = check_job(_JOB.of_json(text), self.registry, self.limits)
+        (job_id,), duplicate = await self._accept([row], len(text))
+        if duplicate:
+            return answer(Accepted(job_id, True, await self._status(job_id)))
+        return answer(Accepted(job_id), 202)
+
+    async def enqueue_batch(self, request: web.Request) -> web.Response:
+        text = await read_text(request, self.limits.batch_bytes, "MAX_BATCH_BYTES")
+        rows = check_batch(_BATCH.of_json(text), self.registry, self.limits)
+        return answer(AcceptedBatch((await self._accept(rows, len(text))).ids), 202)
+
+    async def show(self, request: web.Request) -> web.Response:
+        job_id, wait_s = _job_id(request), _JOB_QUERY.of_query(request).wait
+        if wait_s and await self._status(job_id) not in ENDED:
+            await self.endings.wait(job_id, min(wait_s, MAX_JOB_WAIT_S))
+        return answer(await self._job(job_id))
+
+    async def list_jobs(self, request: web.Request) -> web.Response:
+        query = _LIST_QUERY.of_query(request)
+        found = await jobs.newest(
+            self.db,
+            status=query.status,
+            type=query.type,
+            queue=query.queue,
+            group=query.group,
+            before_id=query.cursor,
+            limit=query.limit + 1,
+        )
+        page = found[: query.limit]
+        await self.overview.say_why_waiting(page)
+        return answer(JobPage(page, str(page[-1].id) if len(found) > len(page) else None))
+
+    async def cancel(self, request: web.Request) -> web.Response:
+        job_id = _job_id(request)
+        status, instance = await jobs.cancel(self.db, job_id)
+        if status in ("done", "failed"):
+            raise ApiError(409, "already_ended", f"job {job_id} has already ended as {status}")
+        self.hints.send("ended")
+        if instance is not None:
+            self.hints.send("stop", [str(instance)])
+        return answer(await self._job(job_id))
+
+    async def retry(self, request: web.Request) -> web.Response:
+        job_id = _job_id(request)
+        if not (types := await jobs.retry(self.db, job_id)):
+            status = await self._status(job_id)
+            message = f"job {job_id} is {status}; only a failed or cancelled job can be retried"
+            raise ApiError(409, "not_retriable", message)
+        self.hints.send("ready", types)
+        return answer(await self._job(job_id))
+
+    async def stats(self, request: web.Request) -> web.Response:
+        return answer(await self.overview.stats())
+
+    async def pause(self, request: web.Request) -> web.Response:
+        scope, name = await _pause_target(request)
+        if scope == "type" and name not in self.registry:
+            raise unknown_type("type", name, self.registry)
+        await pauses.pause(self.db, scope, name)
+        return answer({"paused": await self.overview.paused()})
+
+    async def resume(self, request: web.Request) -> web.Response:
+        await pauses.resume(self.db, *await _pause_target(request))
+        self.hints.send("ready")
+        return answer({"paused": await self.overview.paused()})
+
+    async def _accept(self, rows: list[JobRow], size_bytes: int) -> Receipt:
+        try:
+            return await self.intake.accept(rows, size_bytes)
+        except KeyBusy:
+            message = "key is held by a database transaction that is still open; try again"
+            raise ApiError(503, "key_busy", message, {"Retry-After": "1"}) from None
+
+    async def _status(self, job_id: int) -> Status:
+        if status := (await jobs.statuses(self.db, [job_id])).get(job_id):
+            return status
+        raise _no_such_job()
+
+    async def _job(self, job_id: int) -> Job:
+        job = await jobs.get(self.db, job_id)
+        if job is None:
+            raise _no_such_job()
+        await self.overview.say_why_waiting([job])
+        return job
+
+
+def _no_such_job() -> ApiError:
+    return ApiError(404, "not_found", "there is no job with this id; use one that /v1/jobs gave")
+
+
+def _job_id(request: web.Request) -> int:
+    text = request.match_info["id"]
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise _no_such_job()
+    return int(text)
+
+
+async def _pause_target(request: web.Request) -> tuple[str, str]:
+    target = _PAUSE.of_json(await read_text(request))
+    named = [(scope, name) for scope, name in structs.asdict(target).items() if name]
+    if len(named) != 1:
+        raise invalid('give exactly one of type, queue and group, as in {"queue": "mail"}')
+    return named[0]

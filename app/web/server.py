@@ -1,0 +1,143 @@
+"""Puts the web role together, starts it and stops it."""
+
+import asyncio
+import contextlib
+import logging
+import ssl
+from collections.abc import AsyncIterator
+
+from aiohttp import web
+
+from app.errors import StartupError
+from app.jobs.registry import Registry
+from app.queue import upkeep
+from app.queue.database import Database, open_database
+from app.queue.embedded import embedded_postgres
+from app.settings import EMBEDDED, WebSettings
+from app.tasks import background
+from app.web.chores import Chores
+from app.web.claims import Claims
+from app.web.endings import Endings
+from app.web.gate import Route, build_application
+from app.web.heartbeats import Heartbeats
+from app.web.hints import Hints
+from app.web.http import answer
+from app.web.intake import Intake
+from app.web.outcomes import Outcomes
+from app.web.overview import Overview
+from app.web.producer_routes import ProducerRoutes
+from app.web.worker_routes import WorkerRoutes
+
+log = logging.getLogger("towline.web")
+FINISH_REQUESTS_S = 10
+
+
+@contextlib.asynccontextmanager
+async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[str]:
+    """Yields the URL. On the way out it finishes the requests that it has begun."""
+    tls = _tls_context(settings)
+    _warn_of_closed_doors(settings)
+    async with (
+        _database_url(settings) as url,
+        open_database(url, pooled=settings.database_listen_url is not None) as db,
+    ):
+        limits, lease_s = settings.limits, settings.lease_seconds
+        hints = Hints(db)
+        claims = Claims(db, hints, max_bytes=limits.payload_bytes)
+        outcomes = Outcomes(db, registry, hints)
+        heartbeats = Heartbeats(db, registry, outcomes, hints)
+        endings = Endings(db, hints)
+        chores = Chores(db, claims, outcomes, hints, lease_s)
+        intake, overview = Intake(db, claims, hints), Overview(db, registry, lease_s)
+        routes = [
+            *ProducerRoutes(db, registry, limits, intake, endings, overview, hints).routes(),
+            *WorkerRoutes(registry, limits, lease_s, claims, outcomes, heartbeats).routes(),
+            *_health_routes(db),
+        ]
+
+        async def answer_parked_requests(_: web.Application) -> None:
+            claims.close()
+            heartbeats.close()
+            endings.close()
+
+        application = build_application(settings, routes)
+        application.on_shutdown.append(answer_parked_requests)
+        async with (
+            background(
+                listen=hints.listen_forever(settings.database_listen_url or url),
+                notify=hints.notify_forever(),
+                poll=claims.poll_forever(),
+                endings=endings.watch_forever(),
+                **chores.loops(),
+            ),
+            _listening(application, settings, tls) as address,
+        ):
+            yield address
+
+
+@contextlib.asynccontextmanager
+async def _database_url(settings: WebSettings) -> AsyncIterator[str]:
+    if settings.database_url != EMBEDDED:
+        yield settings.database_url
+        return
+    with contextlib.ExitStack() as stack:
+        server = embedded_postgres(settings.state_dir / "postgres")
+        yield await asyncio.to_thread(stack.enter_context, server)
+
+
+@contextlib.asynccontextmanager
+async def _listening(
+    application: web.Application, settings: WebSettings, tls: ssl.SSLContext | None
+) -> AsyncIterator[str]:
+    runner = web.AppRunner(application, access_log=None, shutdown_timeout=FINISH_REQUESTS_S)
+    await runner.setup()
+    try:
+        site = web.TCPSite(runner, settings.host, settings.port, ssl_context=tls, backlog=2048)
+        try:
+            await site.start()
+        except (OSError, UnicodeError) as error:
+            raise StartupError(
+                f"cannot listen on {settings.host}:{settings.port} ({error}); "
+                "set another PORT or HOST"
+            ) from None
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        yield f"{'https' if tls else 'http'}://{host}:{runner.addresses[0][1]}"
+    finally:
+        await runner.cleanup()
+
+
+def _health_routes(db: Database) -> list[Route]:
+    async def alive(request: web.Request) -> web.Response:
+        return answer({"ok": True})
+
+    async def ready(request: web.Request) -> web.Response:
+        await upkeep.ping(db)
+        return answer({"ok": True})
+
+    return [Route("GET", "/healthz", alive, None), Route("GET", "/readyz", ready, None)]
+
+
+def _tls_context(settings: WebSettings) -> ssl.SSLContext | None:
+    if settings.tls_cert is None:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
+    except OSError as error:
+        raise StartupError(
+            f"TLS_CERT and TLS_KEY could not be loaded ({error}); "
+            "give the paths of a PEM certificate chain and its unencrypted key"
+        ) from None
+    return context
+
+
+def _warn_of_closed_doors(settings: WebSettings) -> None:
+    if not settings.api_token:
+        log.warning("API_TOKEN is not set, so nobody can post a job")
+    if not settings.worker_token:
+        log.warning("WORKER_TOKEN is not set, so no worker can claim a job")
+    if settings.require_https and not (settings.tls_cert or settings.trusted_proxies):
+        log.warning(
+            "HTTPS is required, so every request will get 426; "
+            "set TLS_CERT and TLS_KEY, or TRUSTED_PROXIES, or REQUIRE_HTTPS=false"
+        )

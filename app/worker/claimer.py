@@ -1,0 +1,109 @@
+"""The claim loops. One parks on the web when idle; the others join in while there is a backlog."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from app import protocol
+from app.protocol import ClaimedJob, ClaimRequest
+from app.settings import WorkerSettings
+from app.tasks import reconnect_delays
+from app.worker.link import Link, LinkDown
+from app.worker.slots import Slots
+
+CLAIM_LOOPS = 3
+ANSWER_WITHIN_S = 10
+_LEAST_ROOM = 0.01
+
+
+class Claimer:
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        instance: int,
+        link: Link,
+        slots: Slots,
+        backed_up: Callable[[], bool],
+        on_closed: Callable[[bool], None],
+    ) -> None:
+        """`on_closed` is told, of a claim that brought or may have lost jobs, whether it failed."""
+        self._settings, self._instance, self._link, self._slots = settings, instance, link, slots
+        self._backed_up, self._on_closed = backed_up, on_closed
+        self.wait_s = 0.0
+        self.next_number = 0
+        self.open: dict[int, float] = {}  # The budget of each claim in flight, by its number.
+        self._backlog = False
+        self._backing_off = 0
+        self._last_cost = 1.0
+
+    async def claim_forever(self) -> None:
+        # With one slot, answers that overtook each other would break the queue's order.
+        async with asyncio.TaskGroup() as loops:
+            for _ in range(min(CLAIM_LOOPS, self._slots.concurrency)):
+                loops.create_task(self._loop(), name="claim")
+
+    async def _loop(self) -> None:
+        delays = reconnect_delays(10)
+        while True:
+            costs = self._slots.costs()
+            budget = self._budget(costs)
+            if not budget:
+                self._slots.changed.clear()
+                await self._slots.changed.wait()
+                continue
+            try:
+                await self._claim(costs, budget)
+                delays = reconnect_delays(10)
+            except LinkDown:
+                self._backlog = False
+                self._backing_off += 1
+                await asyncio.sleep(next(delays))
+                self._backing_off -= 1
+            await asyncio.sleep(0)  # Lets the jobs start before the next request is made.
+
+    def _budget(self, costs: dict[str, float]) -> float:
+        """How much to ask for now, if anything."""
+        if self._backing_off or self._backed_up() or (self.open and not self._backlog):
+            return 0
+        room = self._slots.room(costs) - sum(self.open.values())
+        # With jobs in hand, a few large claims are cheaper than many small ones.
+        in_hand = self._slots.has_waiting
+        if room < (self._slots.concurrency / CLAIM_LOOPS - _LEAST_ROOM if in_hand else _LEAST_ROOM):
+            return 0
+        return min(room, self._last_cost * protocol.MAX_CLAIM_JOBS) if self._backlog else room
+
+    async def _claim(self, costs: dict[str, float], budget: float) -> None:
+        number, wait_s = self.next_number, 0 if self._backlog else self.wait_s
+        request = ClaimRequest(
+            protocol.VERSION,
+            self._settings.worker_name,
+            self._instance,
+            number,
+            costs,
+            list(self._settings.worker_queues) or None,
+            budget,
+            wait_s,
+        )
+        self.next_number += 1
+        self.open[number] = budget
+        sent_at = time.monotonic()
+        try:
+            jobs = await self._link.post(
+                "/worker/claims", request, list[ClaimedJob], wait_s + ANSWER_WITHIN_S
+            )
+        except BaseException:
+            self._on_closed(True)
+            raise
+        finally:
+            del self.open[number]
+        await self._slots.add(jobs)
+
+        if not wait_s:
+            self._slots.round_trip_s += (time.monotonic() - sent_at - self._slots.round_trip_s) / 4
+        spent = sum(costs.get(job.type, 1) for job in jobs)
+        self._backlog = spent > budget - _LEAST_ROOM or len(jobs) == protocol.MAX_CLAIM_JOBS
+        if jobs:
+            self._last_cost = spent / len(jobs)
+            self._on_closed(False)
+        if self._backlog:
+            self._slots.changed.set()

@@ -1,0 +1,58 @@
+"""The worker's link to the web role."""
+
+import logging
+from typing import TypeVar
+
+import aiohttp
+import msgspec
+
+from app.errors import StartupError
+from app.transport import Refused, Transport
+
+log = logging.getLogger("towline.worker")
+T = TypeVar("T")
+
+
+class LinkDown(Exception):
+    """No usable answer came. The request may or may not have been carried out."""
+
+    def __init__(self, cause: Exception) -> None:
+        super().__init__(str(cause) or type(cause).__name__)
+        self.status = cause.status if isinstance(cause, Refused) else None
+
+
+class Link:
+    """Logs each outage once, however many requests it breaks."""
+
+    def __init__(self, base_url: str, token: str) -> None:
+        self._transport = Transport(base_url, token)
+        self._ever_answered = False
+        self._down = False
+
+    async def post(self, path: str, body: object, answer: type[T], silence_s: float) -> T:
+        try:
+            content = await self._transport.request("POST", path, body, silence_s=silence_s)
+            decoded = msgspec.json.decode(content, type=answer)
+        except (Refused, aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeError) as cause:
+            # At the start the web's refusal means a wrong setting. Later there is work to protect.
+            if not self._ever_answered and _is_final(cause):
+                raise StartupError(
+                    f"the web refused this worker: {cause}. Check WEB_API_BASE and WORKER_TOKEN"
+                ) from None
+            error = LinkDown(cause)
+            if not self._down:
+                log.warning("no answer from %s, still trying: %s", self._transport.base_url, error)
+            self._down = True
+            raise error from cause
+        if self._down:
+            log.info("the web answers again")
+        self._ever_answered, self._down = True, False
+        return decoded
+
+    async def close(self) -> None:
+        await self._transport.close()
+
+
+def _is_final(error: Exception) -> bool:
+    """A proxy's own 404 or 403 may last only as long as a deploy, so it doesn't count."""
+    return isinstance(error, Refused) and error.status < 500 and error.code != "not_towline"

@@ -1,0 +1,181 @@
+"""Puts the worker role together: its heartbeat, and the order in which it starts and stops."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+import time
+from collections.abc import Callable
+
+from app.errors import StartupError, did_you_mean
+from app.jobs.process import TERM_GRACE_S
+from app.jobs.registry import Registry
+from app.jobs.runner import Runner
+from app.protocol import Heartbeat, HeartbeatAnswer, Holdings
+from app.settings import WorkerSettings
+from app.tasks import background, first_of, reconnect_delays, wait_for
+from app.wire import MAX_WAIT_S
+from app.worker.claimer import Claimer
+from app.worker.link import Link, LinkDown
+from app.worker.reporter import Reporter
+from app.worker.slots import Slots
+
+log = logging.getLogger("towline.worker")
+FIRST_BEAT_AFTER_S = 0.1  # Most quick jobs are over by then, and need none.
+LAST_WORDS_S = 5
+
+
+def offered_types(settings: WorkerSettings, registry: Registry) -> Registry:
+    for name in settings.worker_types:
+        if name not in registry:
+            fix = did_you_mean(name, registry)
+            raise StartupError(f'WORKER_TYPES: "{name}" is not defined in APP_JOBS; {fix}')
+    offered = {}
+    for name in settings.worker_types or registry:
+        if reason := registry[name].why_not_here():
+            log.warning("skipping %s: %s", name, reason)
+        else:
+            offered[name] = registry[name]
+    if not offered:
+        raise StartupError("WORKER_TYPES: none of them can run here; install what they need")
+    return offered
+
+
+class Worker:
+    def __init__(self, settings: WorkerSettings, registry: Registry) -> None:
+        self._settings = settings
+        self._types = offered_types(settings, registry)
+        self._instance = secrets.randbits(63)
+        self._link = Link(settings.web_api_base, settings.worker_token)
+        self._runner = Runner(settings.worker_concurrency)
+        self._reporter = Reporter(self._link)
+        self._slots = Slots(
+            self._types, settings.worker_concurrency, self._runner, self._reporter.add
+        )
+        self._claimer = Claimer(
+            settings,
+            self._instance,
+            self._link,
+            self._slots,
+            backed_up=lambda: self._reporter.is_full,
+            on_closed=self._claim_closed,
+        )
+        self._beat_every_s = float(MAX_WAIT_S)
+        self._busy = asyncio.Event()
+        self._claim_failed = asyncio.Event()
+        self._stop, self._hurry = asyncio.Event(), asyncio.Event()
+        self.connected = asyncio.Event()
+
+    def stop(self) -> None:
+        """Starts a graceful stop. A second call ends the grace period."""
+        (self._hurry if self._stop.is_set() else self._stop).set()
+
+    async def run(self) -> None:
+        try:
+            async with background(
+                heartbeat=self._beat_forever(),
+                reports=self._reporter.send_forever(
+                    lambda: self._slots.has_waiting, self._slots.changed
+                ),
+            ):
+                async with background(claims=self._connect_and_claim()):
+                    await wait_for(self._stop, self._settings.worker_max_time or None)
+                await self._wind_down()
+        finally:
+            self._slots.stop()
+            await self._until(lambda: self._slots.is_empty, TERM_GRACE_S + 1)
+            await self._runner.close()
+            await self._link.close()
+
+    async def _connect_and_claim(self) -> None:
+        for delay_s in reconnect_delays(10):
+            with contextlib.suppress(LinkDown):
+                await self._beat()
+                break
+            await asyncio.sleep(delay_s)
+        self.connected.set()
+        settings = self._settings
+        log.info(
+            "worker %s runs %s, %d at a time, for %s",
+            settings.worker_name,
+            ", ".join(self._types),
+            settings.worker_concurrency,
+            settings.web_api_base,
+        )
+        await self._claimer.claim_forever()
+
+    async def _wind_down(self) -> None:
+        """Claims have stopped; heartbeats and reports go on until the end."""
+        self._slots.hand_back(lambda *_: True)
+
+        def all_reported() -> bool:
+            return self._slots.is_empty and self._reporter.is_empty
+
+        if not self._stop.is_set():
+            log.info("WORKER_MAX_TIME is up: stopping once the running jobs have ended")
+            await self._until(lambda: all_reported() or self._stop.is_set(), None)
+        grace_s = self._settings.worker_grace_seconds
+        if not self._slots.is_empty:
+            log.info("running jobs have %g s to end; signal again to hand them back now", grace_s)
+        await self._until(lambda: all_reported() or self._hurry.is_set(), grace_s)
+        self._slots.stop()
+        await self._until(all_reported, TERM_GRACE_S + LAST_WORDS_S)
+        if not all_reported():
+            log.warning("some jobs could not be reported; they will run again after their lease")
+        elif self.connected.is_set():
+            with contextlib.suppress(LinkDown):
+                await self._beat(leaving=True)
+
+    async def _until(self, condition: Callable[[], bool], timeout_s: float | None) -> None:
+        deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
+        while not condition() and time.monotonic() < deadline:
+            await asyncio.sleep(0.02)
+
+    def _claim_closed(self, failed: bool) -> None:
+        self._busy.set()
+        if failed:
+            self._claim_failed.set()
+
+    async def _beat_forever(self) -> None:
+        """Beats while jobs are held. An idle worker has no lease to keep: its claim shows it."""
+        delays = reconnect_delays(self._beat_every_s)
+        while True:
+            await self._busy.wait()
+            await asyncio.sleep(FIRST_BEAT_AFTER_S)
+            in_doubt = self._claim_failed.is_set()
+            if self._slots.is_empty and self._reporter.is_empty and not in_doubt:
+                self._busy.clear()
+                continue
+            self._claim_failed.clear()
+            try:
+                # A failed claim may have stranded jobs, which only a fresh heartbeat frees.
+                await first_of(self._beat(wait_s=self._beat_every_s), self._claim_failed.wait())
+                delays = reconnect_delays(self._beat_every_s / 2)
+            except LinkDown:
+                if in_doubt:
+                    self._claim_failed.set()
+                await asyncio.sleep(next(delays))
+
+    async def _beat(self, wait_s: float = 0, leaving: bool = False) -> None:
+        settings, claimer = self._settings, self._claimer
+        beat = Heartbeat(
+            settings.worker_name,
+            instance=self._instance,
+            holdings=Holdings(
+                [*self._slots.held(), *self._reporter.held()],
+                list(claimer.open),
+                claimer.next_number,
+            ),
+            definitions={name: job_type.fingerprint for name, job_type in self._types.items()},
+            queues=list(settings.worker_queues) or None,
+            concurrency=settings.worker_concurrency,
+            leaving=leaving,
+            wait=wait_s,
+        )
+        # A stalled link must leave time for another try within the lease.
+        silence_s = wait_s * 1.5 if wait_s else LAST_WORDS_S
+        answer = await self._link.post("/worker/heartbeat", beat, HeartbeatAnswer, silence_s)
+        self._beat_every_s = claimer.wait_s = min(answer.lease / 3, MAX_WAIT_S)
+        self._runner.limits = answer.limits
+        if answer.stop:
+            self._slots.stop(set(answer.stop))

@@ -1,0 +1,146 @@
+"""Runs each workload on Towline and on the peers in turn, and prints medians and ratios."""
+
+import argparse
+import asyncio
+import contextlib
+import functools
+import json
+import platform
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import psutil
+import uvloop
+import workloads
+from stack import Stack, new_stack
+from workloads import Figures
+
+from app.queue.embedded import embedded_postgres
+
+PEERS = ("graphile-worker", "pgqueuer", "oban", "pg-boss", "procrastinate")
+LOWER_IS_BETTER = ("p50_ms", "p99_ms", "rss_mb")
+SHOWN = ("jobs_per_s", "seconds_per_request", *LOWER_IS_BETTER)
+TIMEOUT_S = 300
+
+
+@dataclass
+class Workload:
+    ours: dict[str, Callable[[Stack], Awaitable[Figures]]]
+    theirs: tuple[str, ...] = ()  # The arguments for the peers' `run`.
+    peers: tuple[str, ...] = PEERS
+    ceilings: dict[str, tuple[str, ...]] = field(default_factory=dict)
+    runs: int | None = None
+
+
+WORKLOADS = {
+    "drain": Workload(
+        {
+            "towline": workloads.drain,
+            "towline, 10,000 groups": functools.partial(workloads.drain, groups=10_000),
+        },
+        ("drain",),
+    ),
+    "drain-large": Workload(
+        {"towline": functools.partial(workloads.drain, jobs=200_000)},
+        ("drain", "jobs=200000"),
+        peers=("graphile-worker",),
+    ),
+    "enqueue-single": Workload(
+        {
+            "towline, wrk": workloads.enqueue_from_wrk,
+            "towline, Python client": workloads.enqueue_from_client,
+        },
+        ("enqueue-single",),
+    ),
+    "enqueue-batch": Workload({"towline": workloads.enqueue_batches}, ("enqueue-batch",)),
+    "latency": Workload({"towline": workloads.pickup}, ("latency",)),
+    "subprocess": Workload(
+        {"towline": workloads.programs},
+        ("subprocess",),
+        ceilings={"bare spawn": ("bare", "subprocess", "call=posix_spawn")},
+    ),
+    "idle-rss": Workload({"towline": workloads.idle_memory}, ("idle-rss",)),
+    "idle-requests": Workload({"towline": workloads.idle_requests}, peers=(), runs=1),
+}
+
+
+async def run_ours(workload: Callable[[Stack], Awaitable[Figures]], dsn: str) -> Figures:
+    async with asyncio.timeout(TIMEOUT_S), new_stack(dsn) as stack:
+        return await workload(stack)
+
+
+def run_peer(options: argparse.Namespace, dsn: str, peer: str, *arguments: str) -> Figures:
+    python = options.oban_python if peer == "oban" else sys.executable
+    command = [python, options.peers / "run", dsn, peer, *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S * 2)
+    if done.returncode:
+        sys.exit(f"{peer} failed:\n{done.stderr[-2000:]}")
+    figures: Figures = json.loads(done.stdout)
+    return figures
+
+
+def measure(name: str, options: argparse.Namespace, dsn: str) -> None:
+    workload = WORKLOADS[name]
+    peers = [peer for peer in workload.peers if options.peers and peer in options.only]
+    runs: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
+
+    def keep(who: str, figures: Figures) -> None:
+        for figure in SHOWN:
+            if figure in figures:
+                runs[figure][who].append(figures[figure])
+
+    for _ in range(workload.runs or options.runs):
+        for who, ours in workload.ours.items():
+            keep(who, uvloop.run(run_ours(ours, dsn)))
+        for peer in peers:
+            keep(peer, run_peer(options, dsn, peer, *workload.theirs))
+        for who, arguments in workload.ceilings.items() if options.peers else ():
+            keep(who, run_peer(options, dsn, *arguments))
+
+    for figure, by_who in runs.items():
+        print(f"\n{name}: {figure}")
+        medians = {who: statistics.median(values) for who, values in by_who.items()}
+        choose = min if figure in LOWER_IS_BETTER else max
+        best = choose(peers, key=medians.__getitem__, default=None)
+        for who, values in by_who.items():
+            against = [best, *workload.ceilings] if best and who in workload.ours else []
+            ratios = ", ".join(f"{medians[who] / medians[other]:.2f}x {other}" for other in against)
+            each = " ".join(map(show, values))
+            print(f"  {who:<24}{show(medians[who]):>9}  ({each})  {ratios}".rstrip(), flush=True)
+
+
+def show(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="ops/bench/run", description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(WORKLOADS)}")
+    parser.add_argument("--peers", type=Path, help="the folder of the peers' benchmark")
+    parser.add_argument("--only", type=lambda text: text.split(","), default=PEERS, metavar="PEER,")
+    parser.add_argument("--oban-python", default=sys.executable, help="oban needs 3.12 or later")
+    parser.add_argument("--dsn", help="a role that may create databases; default: an embedded one")
+    parser.add_argument("--runs", type=int, default=3)
+    options = parser.parse_args()
+    if unknown := {*options.workloads, *options.only} - {*WORKLOADS, *PEERS}:
+        parser.error(f"no such workload or peer: {', '.join(unknown)}")
+    too_old = options.oban_python == sys.executable and sys.version_info < (3, 12)
+    if options.peers and too_old and "oban" in options.only:
+        parser.error("oban needs --oban-python 3.12 or later; or leave it out with --only")
+
+    print(f"{psutil.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
+    with contextlib.ExitStack() as stack:
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
+        dsn = options.dsn or stack.enter_context(embedded_postgres(folder / "postgres"))
+        for name in options.workloads or WORKLOADS:
+            measure(name, options, dsn)
+
+
+if __name__ == "__main__":
+    main()
