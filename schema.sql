@@ -155,61 +155,57 @@ LEFT JOIN towline.scheduled s ON s.job_id = j.id
 LEFT JOIN towline.ready q ON (q.type, q.queue, q.priority, q.seat, q.job_id)
                            = (j.type, j.queue, j.priority, towline.seat(j.group_name), j.id);
 
--- Stores jobs, given as parallel arrays; an array that would hold only nulls may be null itself.
--- A job whose key is taken is not stored: it gets the id of the key's holder, and its position
--- is listed in "duplicates". Given a claim, a lone job that is not paused goes straight to it.
-CREATE FUNCTION towline.enqueue(
-    types text[], queues text[], group_names text[], priorities smallint[],
-    max_attempts integer[], timeouts_s double precision[], delays_s double precision[],
-    run_ats timestamptz[], keys text[], metas text[], payloads text[],
-    token bigint, instance bigint, claim_number bigint, worker text, grace_s double precision,
-    OUT ids bigint[], OUT duplicates integer[], OUT handed_over boolean
-) LANGUAGE plpgsql
+-- For each job, the id of the job that holds its key, or else its own.
+CREATE FUNCTION towline.key_holders(ids bigint[], types text[], keys text[]) RETURNS bigint[]
+LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
-SET plan_cache_mode = force_generic_plan
 AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT coalesce((SELECT j.id FROM towline.jobs j
+                         WHERE j.type = coalesce(types[i], types[1]) AND j.key = keys[i]), ids[i])
+        FROM generate_subscripts(ids, 1) i);
+END $$;
+
+-- Stores jobs, given as parallel arrays. The first five may stop after one value, which then holds
+-- for all; the next five may be null. A job whose key is taken is not stored: it gets the id of the
+-- key's holder, and its position is listed in "duplicates".
+CREATE FUNCTION towline.enqueue(
+    types text[], queues text[], priorities smallint[], max_attempts integer[],
+    timeouts_s double precision[], group_names text[], keys text[], metas text[],
+    delays_s double precision[], run_ats timestamptz[], payloads text[],
+    OUT ids bigint[], OUT duplicates integer[]
+) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     fresh integer[];
-    due integer[];
+    holders bigint[];
 BEGIN
     SELECT array_agg(i), array_agg(nextval('towline.jobs_id_seq')) INTO fresh, ids
-    FROM generate_series(1, cardinality(types)) i;
+    FROM generate_subscripts(payloads, 1) i;
 
     IF keys IS NULL THEN -- ON CONFLICT would cost every row a second WAL record.
         INSERT INTO towline.jobs
-        SELECT ids[i], now(), timeouts_s[i], max_attempts[i], priorities[i], types[i], queues[i],
+        SELECT ids[i], now(), coalesce(timeouts_s[i], timeouts_s[1]),
+               coalesce(max_attempts[i], max_attempts[1]), coalesce(priorities[i], priorities[1]),
+               coalesce(types[i], types[1]), coalesce(queues[i], queues[1]),
                group_names[i], NULL, metas[i], payloads[i]
         FROM unnest(fresh) i;
     ELSE
         -- Someone's open transaction may hold a key. The caller then tries each request alone.
         SET LOCAL lock_timeout = '20ms';
         INSERT INTO towline.jobs
-        SELECT ids[i], now(), timeouts_s[i], max_attempts[i], priorities[i], types[i], queues[i],
+        SELECT ids[i], now(), coalesce(timeouts_s[i], timeouts_s[1]),
+               coalesce(max_attempts[i], max_attempts[1]), coalesce(priorities[i], priorities[1]),
+               coalesce(types[i], types[1]), coalesce(queues[i], queues[1]),
                group_names[i], keys[i], metas[i], payloads[i]
         FROM unnest(fresh) i
         ON CONFLICT (type, key) WHERE key IS NOT NULL DO NOTHING;
 
-        SELECT array_agg(coalesce(holder.id, ids[i]) ORDER BY i),
-               array_agg(i) FILTER (WHERE keys[i] IS NULL OR holder.id = ids[i]),
-               array_agg(i) FILTER (WHERE holder.id <> ids[i])
-        INTO ids, fresh, duplicates
-        FROM unnest(fresh) i LEFT JOIN LATERAL (
-            SELECT j.id FROM towline.jobs j WHERE j.type = types[i] AND j.key = keys[i] LIMIT 1
-        ) holder ON true;
-    END IF;
-
-    handed_over := false;
-    IF token IS NOT NULL AND duplicates IS NULL THEN
-        INSERT INTO towline.running
-        SELECT ids[1], token, instance, claim_number, now(),
-               now() + make_interval(secs => timeouts_s[1] + grace_s), 1, worker
-        WHERE NOT EXISTS (
-            SELECT FROM towline.pauses p
-            WHERE p.name = ANY (ARRAY[types[1], queues[1], group_names[1]])
-              AND p.name = CASE p.scope WHEN 'type' THEN types[1] WHEN 'queue' THEN queues[1]
-                                        ELSE group_names[1] END);
-        handed_over := FOUND;
-        IF handed_over THEN RETURN; END IF;
+        holders := towline.key_holders(ids, types, keys);
+        SELECT array_agg(i) FILTER (WHERE holders[i] = ids[i]),
+               array_agg(i) FILTER (WHERE holders[i] <> ids[i])
+        INTO fresh, duplicates FROM unnest(fresh) i;
+        ids := holders;
     END IF;
 
     IF delays_s IS NOT NULL OR run_ats IS NOT NULL THEN
@@ -223,8 +219,9 @@ BEGIN
     END IF;
 
     INSERT INTO towline.ready
-    SELECT ids[i], towline.seat(group_names[i]), 0, octet_length(payloads[i]), priorities[i],
-           types[i], queues[i]
+    SELECT ids[i], towline.seat(group_names[i]), 0, octet_length(payloads[i]),
+           coalesce(priorities[i], priorities[1]), coalesce(types[i], types[1]),
+           coalesce(queues[i], queues[1])
     FROM unnest(fresh) i;
 END $$;
 
@@ -462,8 +459,9 @@ BEGIN
 END $$;
 
 -- Ends attempts, given as parallel arrays in order of job id, and returns the positions of those
--- that no longer held their job. With a retry delay a job goes back to the queue; without, it is
--- finished. Everything is written from the deleted running row, so a job has only one outcome.
+-- that no longer held their job. A null outcome is "done", and the last four arrays may be null.
+-- With a retry delay a job goes back to the queue; without, it is finished. Everything is written
+-- from the deleted running row, so a job has only one outcome.
 CREATE FUNCTION towline.end_attempts(
     job_ids bigint[], tokens bigint[], outcomes text[], results text[], errors text[],
     retry_delays_s double precision[], OUT missed integer[], OUT ready_types text[]
@@ -483,8 +481,8 @@ BEGIN
         RETURNING job_id, token, started_at, attempt, worker, width_bucket(job_id, job_ids) AS i
     ), finish AS (
         INSERT INTO towline.finished
-        SELECT job_id, token, started_at, now(), attempt, outcomes[i]::towline.outcome, worker,
-               results[i], errors[i]
+        SELECT job_id, token, started_at, now(), attempt,
+               coalesce(outcomes[i]::towline.outcome, 'done'), worker, results[i], errors[i]
         FROM ended WHERE retry_delays_s[i] IS NULL
     ), again AS (
         SELECT *, attempt - (outcomes[i] <> 'failed')::integer AS spent

@@ -6,7 +6,7 @@ import random
 import re
 import shutil
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
@@ -90,6 +90,7 @@ class JobType:
     source: str = ""  # The Python behind the handler, if there is any.
     placeholders: Sequence[str] = ()
     folder: Path | None = None  # Where a relative `cwd` starts, if not beside `file`.
+    _programs: dict[str, str] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         try:
@@ -134,9 +135,11 @@ class JobType:
 
     def find_program(self, name: str) -> str | None:
         """Looks where the child would: on its own PATH, or from its own folder."""
-        if "/" in name:
-            return shutil.which(os.path.join(self.cwd, os.path.expanduser(name)))
-        return shutil.which(name, path=self.environment.get("PATH"))
+        if name not in self._programs:
+            wanted = os.path.join(self.cwd, os.path.expanduser(name)) if "/" in name else name
+            if path := shutil.which(wanted, path=self.environment.get("PATH")):
+                self._programs[name] = os.path.abspath(path)
+        return self._programs.get(name)
 
     def why_not_here(self) -> str | None:
         """What keeps this machine from running the type, if anything does."""

@@ -8,37 +8,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from app.jobs.pipes import Capture, Input, Output
 from app.jobs.watchdog import Watchdog
-from app.limits import TooLarge
+from app.limits import MIB, TooLarge
 
 TERM_GRACE_S = 3
-_TAIL_BYTES = 16_384
-_READ_BYTES = 65_536
-_PIPE_MAX_BYTES = 2**20  # The most that an ordinary process can make a pipe hold.
-_STDERR_BYTES = 2**20
-
-
-class Capture:
-    """The start and the end of a stream, in bounded memory."""
-
-    def __init__(self, limit: int) -> None:
-        self.limit = limit
-        self.size = 0
-        self.head = bytearray()
-        self.tail = b""
-
-    def add(self, chunk: bytes) -> None:
-        room = max(self.limit - self.size, 0)
-        self.size += len(chunk)
-        self.head += chunk[:room]
-        if len(chunk) > room:
-            self.tail = (self.tail + chunk[room:])[-_TAIL_BYTES:]
-
-    def ends(self) -> str:
-        if self.size <= 2 * _TAIL_BYTES:
-            return (self.head + self.tail).decode(errors="replace")
-        tail = (self.head[-_TAIL_BYTES:] + self.tail)[-_TAIL_BYTES:]
-        return (self.head[:_TAIL_BYTES] + b"\n[... cut ...]\n" + tail).decode(errors="replace")
+_STDERR_BYTES = MIB
+_WATCH_PIPES_AFTER_S = 0.008
 
 
 @dataclass
@@ -123,62 +99,6 @@ class ProcessGroup:
                 os.killpg(self.leader.pid, number)
 
 
-class _Pipe:
-    """A real pipe. uvloop's own are sockets, which a child cannot open as /dev/stdout."""
-
-    def __init__(self, ours: int, theirs: int) -> None:
-        self.loop = asyncio.get_running_loop()
-        self.ours, self.theirs = ours, theirs
-        os.set_blocking(ours, False)
-
-
-class _Output(_Pipe):
-    def __init__(self, limit: int) -> None:
-        super().__init__(*os.pipe())
-        self.capture = Capture(limit)
-        self.loop.add_reader(self.ours, self._read)
-
-    def _read(self) -> int:
-        try:
-            chunk = os.read(self.ours, _READ_BYTES)
-        except BlockingIOError:
-            return 0
-        self.capture.add(chunk)
-        return len(chunk)
-
-    def close(self) -> None:
-        """Takes what is already in the pipe. Its end may never come: anyone can hold it open."""
-        self.loop.remove_reader(self.ours)
-        left = _PIPE_MAX_BYTES
-        while left > 0 and (size := self._read()):
-            left -= size
-        os.close(self.ours)
-        os.close(self.theirs)  # Held until now, so that the child's exit wakes no reader.
-
-
-class _Input(_Pipe):
-    def __init__(self, data: bytes) -> None:
-        super().__init__(*reversed(os.pipe()))
-        self._left = memoryview(data)
-        self.loop.add_writer(self.ours, self._write)
-
-    def _write(self) -> None:
-        with contextlib.suppress(BlockingIOError):
-            self._left = self._left[os.write(self.ours, self._left) :]
-        if not self._left:
-            self._end()
-
-    def _end(self) -> None:
-        self._left = memoryview(b"")
-        self.loop.remove_writer(self.ours)
-        os.close(self.ours)
-
-    def close(self) -> None:
-        if self._left:
-            self._end()
-        os.close(self.theirs)
-
-
 async def run_program(
     argv: Sequence[str],
     *,
@@ -189,12 +109,19 @@ async def run_program(
     watchdog: Watchdog,
 ) -> Finished:
     """Runs a program to its end. Whatever it leaves running is killed, on cancellation too."""
-    pipes: list[_Input | _Output] = []
+    pipes: list[Input | Output] = []
+
+    def watch_pipes() -> None:
+        for pipe in pipes:
+            pipe.watch()
+
+    # Watching costs twenty system calls, which a program that is over by then doesn't need.
+    timer = asyncio.get_running_loop().call_later(_WATCH_PIPES_AFTER_S, watch_pipes)
     try:
-        pipes.append(out := _Output(max_stdout_bytes))
-        pipes.append(err := _Output(_STDERR_BYTES))
+        pipes.append(out := Output(max_stdout_bytes))
+        pipes.append(err := Output(_STDERR_BYTES))
         if stdin:
-            pipes.append(_Input(stdin))
+            pipes.append(Input(stdin))
         group = await ProcessGroup.start(
             argv,
             watchdog,
@@ -211,6 +138,7 @@ async def run_program(
             raise
         group.kill()
     finally:
+        timer.cancel()
         for pipe in pipes:
             pipe.close()
     return Finished(code, out.capture, err.capture)

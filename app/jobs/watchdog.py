@@ -1,18 +1,18 @@
 """Kills the worker's process groups when the worker dies, even by SIGKILL.
 
-The worker keeps the groups' ids in a file that has no name. The watchdog, which is this module run
-as a script, sleeps on a pipe from the worker and reads that file only once the pipe has closed.
+The worker keeps the groups' ids in a file that has no name. The watchdog sleeps on a pipe from the
+worker, and reads that file only once the pipe has closed, so a job's start and end never wake it.
 """
 
-import contextlib
 import os
-import signal
 import subprocess
-import sys
 import tempfile
 from typing import IO
 
-_ENTRY_BYTES = 4
+# Its stdout is the file. A service manager may send TERM to every process, and the worker outlasts
+# that by its grace period.
+_SCRIPT = "trap '' TERM HUP INT; read -r _; read -r groups <&1; kill -s KILL -- $groups"
+_ENTRY_BYTES = 12
 
 
 class Watchdog:
@@ -27,9 +27,10 @@ class Watchdog:
         if self._started is None:
             table = tempfile.TemporaryFile()  # noqa: SIM115
             process = subprocess.Popen(
-                [sys.executable, "-I", "-S", __file__, str(table.fileno())],
+                ["/bin/sh", "-c", _SCRIPT, "towline-watchdog"],
                 stdin=subprocess.PIPE,
-                pass_fds=[table.fileno()],
+                stdout=table,
+                stderr=subprocess.DEVNULL,
                 env={},
                 start_new_session=True,
             )
@@ -41,35 +42,20 @@ class Watchdog:
             self._free.append(self._entries)
             self._entries += 1
         entry = self._free.pop()
-        self._write(entry, group_id)
+        self._write(entry, b"-%d" % group_id)
         return entry
 
     def forget(self, entry: int) -> None:
-        self._write(entry, 0)
+        self._write(entry, b"")
         self._free.append(entry)
 
     def close(self) -> None:
         if self._started:
             table, process = self._started
+            self._started = None
             process.communicate()
             table.close()
-            self._started = None
 
-    def _write(self, entry: int, group_id: int) -> None:
+    def _write(self, entry: int, text: bytes) -> None:
         if self._started:
-            data = group_id.to_bytes(_ENTRY_BYTES, sys.byteorder)
-            os.pwrite(self._started[0].fileno(), data, entry * _ENTRY_BYTES)
-
-
-def _watch(table: int) -> None:
-    # A service manager may signal every process at once, and the worker may outlast that.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    sys.stdin.buffer.read()
-    for group_id in memoryview(os.pread(table, os.fstat(table).st_size, 0)).cast("i"):
-        if group_id:
-            with contextlib.suppress(OSError):
-                os.killpg(group_id, signal.SIGKILL)
-
-
-if __name__ == "__main__":
-    _watch(int(sys.argv[1]))
+            os.pwrite(self._started[0].fileno(), text.ljust(_ENTRY_BYTES), entry * _ENTRY_BYTES)

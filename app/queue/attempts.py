@@ -90,7 +90,7 @@ async def end_attempts(db: Database, endings: Sequence[Ending]) -> Ended:
         "SELECT * FROM towline.end_attempts($1, $2, $3, $4, $5, $6)",
         ids,
         tokens,
-        outcomes,
+        outcomes if outcomes.count("done") < len(outcomes) else None,
         results if any(results) else None,
         errors if any(errors) else None,
         delays if delays.count(None) < len(delays) else None,

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import NamedTuple
 
+import asyncpg
 from msgspec import Raw, Struct
 from msgspec.structs import astuple
 
@@ -17,42 +18,65 @@ class JobRow(Struct, gc=False):
 
     type: str
     queue: str
-    group: str | None
     priority: int
     max_attempts: int
     timeout_s: float
-    delay_s: float | None
-    run_at: datetime | None
+    group: str | None
     key: str | None
     meta: str | None
+    delay_s: float | None
+    run_at: datetime | None
     payload: str
 
 
 class Stored(NamedTuple):
     ids: list[int]
     duplicates: list[int]  # Positions, from 0, of the jobs whose key was taken.
-    handed_over: ClaimedJob | None
-    any_delayed: bool
+    any_delayed: bool = False
 
 
-async def enqueue(db: Database, jobs: Sequence[JobRow], claim: Claim | None = None) -> Stored:
-    """One commit. A claim may come only with one job that is due now, and that it could take."""
+async def enqueue(db: Database, jobs: Sequence[JobRow]) -> Stored:
+    """One commit."""
     columns = list(zip(*map(astuple, jobs), strict=True))
-    optional = [column if any(column) else None for column in columns[6:10]]
+    # Most columns hold one value throughout, and asyncpg is slow to encode an array's elements.
+    always = [one[:1] if one.count(one[0]) == len(one) else one for one in columns[:5]]
+    optional = [one if any(one) else None for one in columns[5:10]]
     row = await db.functions.fetchrow(
-        "SELECT * FROM towline.enqueue("
-        "$1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13, $14, $15, $16)",
-        *columns[:6],
+        "SELECT * FROM towline.enqueue($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+        *always,
         *optional,
         columns[10],
-        *(claim.holder if claim else [None] * 5),
     )
     assert row
-    ids, duplicates, handed_over = row
-    claimed = None
-    if claim and handed_over:
-        job = jobs[0]
-        claimed = ClaimedJob(
-            ids[0], claim.token, job.type, 1, job.timeout_s, job.queue, job.group, Raw(job.payload)
-        )
-    return Stored(ids, [i - 1 for i in duplicates or ()], claimed, any(optional[:2]))
+    return Stored(row["ids"], [i - 1 for i in row["duplicates"] or ()], any(optional[-2:]))
+
+
+# A plain statement, not a function: on an idle system each step runs from a cold cache.
+_HAND_OFF = """
+    WITH job AS (
+        INSERT INTO towline.jobs (
+            type, queue, priority, max_attempts, timeout_s, group_name, key, meta, payload)
+        SELECT $1::text, $2::text, $3, $4, $5::float8, $6::text, $7, $8, $9
+        WHERE NOT EXISTS (
+            SELECT FROM towline.pauses
+            WHERE name = CASE scope WHEN 'type' THEN $1 WHEN 'queue' THEN $2 ELSE $6 END)
+          AND set_config('lock_timeout', '20ms', true) <> ''
+        ON CONFLICT (type, key) WHERE key IS NOT NULL DO NOTHING
+        RETURNING id
+    )
+    INSERT INTO towline.running
+    SELECT id, $10, $11, $12, now(), now() + make_interval(secs => $5 + $14), 1, $13 FROM job
+    RETURNING job_id
+"""
+
+
+async def hand_off(
+    connection: "asyncpg.pool.PoolConnectionProxy[asyncpg.Record]", job: JobRow, claim: Claim
+) -> ClaimedJob | None:
+    """Stores a job that is due as already claimed. If it is paused or a duplicate, does nothing."""
+    job_id = await connection.fetchval(_HAND_OFF, *astuple(job)[:8], job.payload, *claim.holder)
+    if job_id is None:
+        return None
+    return ClaimedJob(
+        job_id, claim.token, job.type, 1, job.timeout_s, job.queue, job.group, Raw(job.payload)
+    )

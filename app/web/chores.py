@@ -16,7 +16,7 @@ from app.web.outcomes import Outcomes
 
 log = logging.getLogger("towline.web")
 BATCH_JOBS = 5000
-VACUUM_AFTER_JOBS = 2000
+VACUUM_AFTER_JOBS = 10_000
 SHORTEST_PAUSE_S = 0.01
 
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import asyncpg
 
 from app.queue.database import UNAVAILABLE, Database
-from app.queue.enqueue import JobRow, Stored, enqueue
+from app.queue.enqueue import JobRow, Stored, enqueue, hand_off
 from app.tasks import reconnect_delays
 from app.web.claims import Claims
 from app.web.hints import Hints
@@ -105,15 +105,16 @@ class Intake:
             await asyncio.sleep(next(delays))  # Here, where the wait holds no connection.
 
     async def _store(self, jobs: list[JobRow]) -> Stored:
-        parked = self._claims.reserve(jobs[0]) if len(jobs) == 1 else None
-        stored = None
-        try:
-            stored = await enqueue(self._db, jobs, parked.claim if parked else None)
-        finally:
-            if parked:
-                parked.wake(stored.handed_over if stored else None)
-        if not stored.handed_over:
-            self._hints.send("ready", {job.type for job in jobs})
+        if len(jobs) == 1 and (parked := self._claims.reserve(jobs[0])):
+            try:
+                async with self._db.functions.acquire() as connection:
+                    if claimed := await hand_off(connection, jobs[0], parked.claim):
+                        parked.wake(claimed)  # Before the connection's release, which takes time.
+                        return Stored([claimed.job_id], [])
+            finally:
+                parked.wake()
+        stored = await enqueue(self._db, jobs)
+        self._hints.send("ready", {job.type for job in jobs})
         if stored.any_delayed:
             self._hints.send("scheduled")
         return stored

@@ -51,14 +51,14 @@ def check_job(job: PostedJob, registry: Registry, limits: Limits) -> JobRow:
     return JobRow(
         job.type,
         job.queue or DEFAULT_QUEUE,
-        job.group,
         DEFAULT_PRIORITY if job.priority is None else job.priority,
         job.max_attempts or job_type.options.max_attempts,
         job.timeout or job_type.options.timeout,
-        job.delay,
-        job.run_at,
+        job.group,
         job.key,
         meta,
+        job.delay,
+        job.run_at,
         str(job.payload, "utf-8"),
     )
 

@@ -34,6 +34,7 @@ class Claimer:
         self.open: dict[int, float] = {}  # The budget of each claim in flight, by its number.
         self._backlog = False
         self._backing_off = 0
+        self._watching = asyncio.Lock()
         self._last_cost = 1.0
 
     async def claim_forever(self) -> None:
@@ -45,12 +46,10 @@ class Claimer:
     async def _loop(self) -> None:
         delays = reconnect_delays(10)
         while True:
-            costs = self._slots.costs()
-            budget = self._budget(costs)
-            if not budget:
-                self._slots.changed.clear()
-                await self._slots.changed.wait()
-                continue
+            async with self._watching:  # One loop is enough to wake each time that a job ends.
+                while not (budget := self._budget(costs := self._slots.costs())):
+                    self._slots.changed.clear()
+                    await self._slots.changed.wait()
             try:
                 await self._claim(costs, budget)
                 delays = reconnect_delays(10)
@@ -60,6 +59,7 @@ class Claimer:
                 await asyncio.sleep(next(delays))
                 self._backing_off -= 1
             await asyncio.sleep(0)  # Lets the jobs start before the next request is made.
+            self._slots.changed.set()
 
     def _budget(self, costs: dict[str, float]) -> float:
         """How much to ask for now, if anything."""
@@ -105,5 +105,3 @@ class Claimer:
         if jobs:
             self._last_cost = spent / len(jobs)
             self._on_closed(False)
-        if self._backlog:
-            self._slots.changed.set()

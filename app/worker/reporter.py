@@ -2,16 +2,16 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from app import protocol
 from app.limits import MIB
 from app.protocol import AttemptId, Report, ReportAnswer, ReportRequest
-from app.tasks import reconnect_delays
+from app.tasks import reconnect_delays, wait_for
 from app.worker.link import Link, LinkDown
 
 log = logging.getLogger("towline.worker")
-LINGER_S = 0.02
+LINGER_S = 0.1
 BATCH_BYTES = MIB // 2  # Under nginx's default limit for a body.
 MAX_UNSENT_BYTES = 64 * MIB
 _REPORT_BYTES = 64
@@ -26,7 +26,7 @@ class Reporter:
         self._link = link
         self._unsent: list[Report] = []
         self._unsent_bytes = 0
-        self._added = asyncio.Event()
+        self._added, self._due = asyncio.Event(), asyncio.Event()
 
     @property
     def is_empty(self) -> bool:
@@ -40,19 +40,26 @@ class Reporter:
         self._unsent.append(report)
         self._unsent_bytes += _size(report)
         self._added.set()
+        if len(self._unsent) == protocol.MAX_CLAIM_JOBS:
+            self.flush()
+
+    def flush(self) -> None:
+        """Sends without lingering for more."""
+        self._due.set()
 
     def held(self) -> Iterator[AttemptId]:
         return ((report.job_id, report.token) for report in self._unsent)
 
-    async def send_forever(self, more_coming: Callable[[], bool], sent: asyncio.Event) -> None:
+    async def send_forever(self, sent: asyncio.Event) -> None:
         while True:
             if not self._unsent:
                 self._added.clear()
                 await self._added.wait()
             # A request for each quick job would cost more than the job.
-            if more_coming() and len(self._unsent) < protocol.MAX_CLAIM_JOBS:
-                await asyncio.sleep(LINGER_S)
+            await wait_for(self._due, LINGER_S)
             count, size = self._next_batch()
+            if count == len(self._unsent):
+                self._due.clear()
             await self._deliver(self._unsent[:count])
             del self._unsent[:count]
             self._unsent_bytes -= size

@@ -10,8 +10,9 @@ from app.jobs.job_type import JobType
 from app.jobs.registry import Registry
 from app.jobs.runner import Runner, log_failure
 from app.protocol import AttemptId, ClaimedJob, Report
+from app.worker.reporter import Reporter
 
-MOMENT_S = 0.1  # How much work, beyond round trips, each slot may have waiting.
+MOMENT_S = 0.2  # How much work, beyond round trips, each slot may have waiting.
 MAX_JOBS_AHEAD = 3000
 _YIELD_EVERY_S = 0.0005
 _CANCEL_AGAIN_S = 5
@@ -77,13 +78,13 @@ class Slot:
 
 class Slots:
     def __init__(
-        self, types: Registry, concurrency: int, runner: Runner, report: Callable[[Report], None]
+        self, types: Registry, concurrency: int, runner: Runner, reporter: Reporter
     ) -> None:
         self.concurrency = concurrency
         self.round_trip_s = 0.0
         self.changed = asyncio.Event()  # Set when a job leaves; whoever waits on it clears it.
         self._semaphore = asyncio.Semaphore(concurrency)
-        self._runner, self._report = runner, report
+        self._runner, self._reporter = runner, reporter
         self._paces = {name: Pace(job_type) for name, job_type in types.items()}
         self._waiting: collections.deque[tuple[ClaimedJob, float]] = collections.deque()
         self._slots: set[Slot] = set()
@@ -134,7 +135,7 @@ class Slots:
                 pace.waiting += 1
                 self._waiting.append((job, now))
             else:
-                self._report(Report(job.job_id, job.token, "returned"))
+                self._reporter.add(Report(job.job_id, job.token, "returned"))
         for _ in self._waiting:
             if self._semaphore.locked():
                 self._watch_for_overdue()
@@ -157,7 +158,8 @@ class Slots:
             job, arrived = entry = self._waiting.popleft()
             if chosen(job, arrived):
                 self._paces[job.type].waiting -= 1
-                self._report(Report(job.job_id, job.token, "returned"))
+                self._reporter.add(Report(job.job_id, job.token, "returned"))
+                self._reporter.flush()
                 self.changed.set()
             else:
                 self._waiting.append(entry)
@@ -167,14 +169,14 @@ class Slots:
 
         def check() -> None:
             self._overdue_timer = None
-            too_early = time.monotonic() - 3 * self._horizon_s
+            too_early = time.monotonic() - 2 * self._horizon_s
             if self._waiting and self._waiting[0][1] < too_early:
                 self.hand_back(lambda _, arrived: arrived < too_early)
             if self._waiting:
                 self._watch_for_overdue()
 
         if self._overdue_timer is None:
-            self._overdue_timer = asyncio.get_running_loop().call_later(MOMENT_S, check)
+            self._overdue_timer = asyncio.get_running_loop().call_later(MOMENT_S / 2, check)
 
     async def _work(self) -> None:
         slot = Slot()
@@ -196,7 +198,7 @@ class Slots:
                     report, slot.stopped_as = slot.stopped_as, None
                     while slot.task and slot.task.uncancel():
                         pass
-                self._report(report)
+                self._reporter.add(report)
                 self.changed.set()
 
                 now = clock()
@@ -215,3 +217,4 @@ class Slots:
             slot.clear_timer()
             self._slots.discard(slot)
             self._semaphore.release()
+            self._reporter.flush()  # Nothing is waiting, so no more reports are about to come.

@@ -49,9 +49,7 @@ class Worker:
         self._link = Link(settings.web_api_base, settings.worker_token)
         self._runner = Runner(settings.worker_concurrency)
         self._reporter = Reporter(self._link)
-        self._slots = Slots(
-            self._types, settings.worker_concurrency, self._runner, self._reporter.add
-        )
+        self._slots = Slots(self._types, settings.worker_concurrency, self._runner, self._reporter)
         self._claimer = Claimer(
             settings,
             self._instance,
@@ -74,9 +72,7 @@ class Worker:
         try:
             async with background(
                 heartbeat=self._beat_forever(),
-                reports=self._reporter.send_forever(
-                    lambda: self._slots.has_waiting, self._slots.changed
-                ),
+                reports=self._reporter.send_forever(self._slots.changed),
             ):
                 async with background(claims=self._connect_and_claim()):
                     await wait_for(self._stop, self._settings.worker_max_time or None)

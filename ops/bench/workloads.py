@@ -5,6 +5,7 @@ import json
 import os
 import time
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
 from typing import Any
 
 import msgspec
@@ -42,6 +43,23 @@ async def _expect_all_done(stack: Stack, jobs: int) -> None:
     expect("other attempts", await _count(stack, "past_attempts"), 0)
 
 
+async def _watch_until_finished(stack: Stack, jobs: int) -> datetime:
+    """Looks seldom while the end is far off, to leave the run undisturbed, then every 5 ms."""
+    before, before_at, pause_s = 0, datetime.now(UTC), 0.1
+    while True:
+        await asyncio.sleep(pause_s)
+        finished, at = await stack.db.fetchrow(
+            "SELECT coalesce(sum(jobs), 0)::bigint, clock_timestamp() FROM towline.tallies"
+        )
+        if finished >= jobs:
+            return at
+        if not before:
+            before, before_at = finished, at
+        elif finished > before:
+            left_s = (jobs - finished) * (at - before_at).total_seconds() / (finished - before)
+            pause_s = min(max((left_s - 0.15) / 2, 0.005), 0.25)
+
+
 async def _drain(stack: Stack, job_type: str, jobs: int, concurrency: int, groups: int) -> Figures:
     for start in range(0, jobs, 1000):
         await stack.client.enqueue_many(
@@ -50,11 +68,7 @@ async def _drain(stack: Stack, job_type: str, jobs: int, concurrency: int, group
         )
     await stack.db.execute("ANALYZE")
     async with stack.worker(concurrency):
-        finished = 0
-        while finished < jobs:  # Slowly at first, to leave the run undisturbed.
-            await asyncio.sleep(0.05 if finished < jobs * 0.7 else 0.005)
-            finished = await stack.db.fetchval("SELECT coalesce(sum(jobs), 0) FROM towline.tallies")
-        ended_at = await stack.db.fetchval("SELECT clock_timestamp()")
+        ended_at = await _watch_until_finished(stack, jobs)
     await _expect_all_done(stack, jobs)
     first_claim_at = await stack.db.fetchval("SELECT min(started_at) FROM towline.finished")
     return {"jobs_per_s": jobs / (ended_at - first_claim_at).total_seconds()}
