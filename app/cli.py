@@ -2,6 +2,7 @@
 
 import logging
 import os
+import signal
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
@@ -41,6 +42,8 @@ def _start(command: Callable[[Mapping[str, str]], Coroutine[Any, Any, None]]) ->
     from app.settings import load_dotenv
 
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    # Until a role has its own handler, Ctrl-C ends it at once, even while a thread is fetching.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         load_dotenv()
         uvloop.run(command(os.environ))

@@ -1,6 +1,5 @@
 """`towline dev`: both roles with no setting needed."""
 
-import asyncio
 import os
 import secrets
 import shlex
@@ -33,12 +32,8 @@ async def run_dev(given: Mapping[str, str], *, sample: bool) -> None:
         **{name: value for name, value in given.items() if value.strip()},
         "APP_JOBS": ",".join(map(str, files)),
     }
-    interrupted = asyncio.Event()
-    on_stop_signal(interrupted.set)
     async with running_both(environment) as roles:
         on_stop_signal(roles.worker.stop)
-        if interrupted.is_set():
-            return
         token = environment["API_TOKEN"].strip()
         if sample:
             await _run_sample(roles.url, token)

@@ -130,7 +130,8 @@ def _web_url(text: str) -> str:
     return text.rstrip("/")
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(url: str) -> bool:
+    host = urlsplit(url).hostname or ""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -234,8 +235,8 @@ class WorkerSettings(Settings):
     worker_grace_seconds: float = _setting(_seconds(0), default=100.0)
 
     def __post_init__(self) -> None:
-        url = urlsplit(self.web_api_base)
-        if self.require_https and url.scheme == "http" and not _is_loopback(url.hostname or ""):
+        url = self.web_api_base
+        if self.require_https and urlsplit(url).scheme == "http" and not is_loopback(url):
             raise StartupError(
                 "WEB_API_BASE is plain http://, which would expose the token and the jobs; "
                 "use https://, or set REQUIRE_HTTPS=false on a network that you trust"

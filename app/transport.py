@@ -2,11 +2,14 @@
 
 import io
 from collections.abc import Mapping
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
 
 from app.limits import MIB
+from app.settings import is_loopback
 from app.wire import ErrorBody
 
 CONNECT_TIMEOUT_S = 10
@@ -22,6 +25,14 @@ class Refused(Exception):
         self.status, self.code, self.message = status, code, message
 
 
+def _proxy_for(url: str) -> str | None:
+    """HTTPS_PROXY and its kin, read once. trust_env would send loopback through them too."""
+    parts = urlsplit(url)
+    if is_loopback(url) or proxy_bypass(parts.netloc):
+        return None
+    return getproxies().get(parts.scheme)
+
+
 class Transport:
     def __init__(self, base_url: str, token: str) -> None:
         self.base_url = base_url.rstrip("/")
@@ -29,6 +40,7 @@ class Transport:
             headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
+            proxy=_proxy_for(base_url),
         )
 
     async def request(

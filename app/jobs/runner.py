@@ -33,7 +33,9 @@ class Runner:
             result = encode_result(value)
             self.limits.check(result, "the result")
             return Report(job.job_id, job.token, "done", result)
-        except (Exception, BaseExceptionGroup, SystemExit, asyncio.CancelledError) as error:
+        except GeneratorExit:
+            raise
+        except BaseException as error:
             failure = Failure.of(error)
         task = asyncio.current_task()
         if not (task and task.cancelling()):

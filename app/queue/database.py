@@ -21,11 +21,11 @@ UNAVAILABLE = (
     asyncpg.PostgresConnectionError,
     asyncpg.OperatorInterventionError,
     asyncpg.InsufficientResourcesError,
-    asyncpg.InvalidAuthorizationSpecificationError,
-    asyncpg.InvalidCatalogNameError,
     asyncpg.ReadOnlySQLTransactionError,
     asyncpg.TransactionRollbackError,
 )
+# Background loops ride out all of these: a web that exits helps nobody whose database is unwell.
+DATABASE_ERRORS = (*UNAVAILABLE, asyncpg.PostgresError)
 CONNECT_TIMEOUT_S = 5
 STATEMENT_TIMEOUT_S = 30
 
@@ -36,6 +36,13 @@ class Database:
 
     functions: "asyncpg.Pool[asyncpg.Record]"  # For schema.sql's functions, which pin their plans.
     queries: "asyncpg.Pool[asyncpg.Record]"  # Plans each statement for the tables as they are now.
+
+
+async def _connect(*arguments: Any, **options: Any) -> "asyncpg.Connection[asyncpg.Record]":
+    try:
+        return await asyncpg.connect(*arguments, **options)
+    except asyncpg.PostgresError as error:  # Whatever its code, it means "not now".
+        raise ConnectionError(str(error)) from error
 
 
 async def _keep_as_is(connection: object) -> None:
@@ -56,7 +63,8 @@ async def open_database(url: str, *, pooled: bool = False) -> AsyncIterator[Data
             "default_transaction_isolation": "read committed",
         }
     await _prepare(url, options)
-    options |= {"min_size": 0, "command_timeout": STATEMENT_TIMEOUT_S, "reset": _keep_as_is}
+    options |= {"min_size": 0, "command_timeout": STATEMENT_TIMEOUT_S}
+    options |= {"connect": _connect, "reset": _keep_as_is}
     cached: dict[str, Any] = options | {"statement_cache_size": 0 if pooled else 100}
     database = Database(
         await asyncpg.create_pool(url, max_size=8, **cached),
@@ -77,7 +85,7 @@ async def _prepare(url: str, options: dict[str, Any]) -> None:
             "DATABASE_URL is not a valid Postgres URL; check its port and options, "
             "and percent-encode any @ : / # ? in the password"
         ) from None
-    except (*UNAVAILABLE, asyncpg.PostgresError) as error:
+    except DATABASE_ERRORS as error:
         raise StartupError(
             f"DATABASE_URL: cannot connect ({error or 'no answer'}); check the URL and that "
             "Postgres is up, and behind PgBouncer set DATABASE_LISTEN_URL too"

@@ -8,7 +8,7 @@ from typing import Any
 
 from app.protocol import Report
 from app.queue import attempts, upkeep, workers
-from app.queue.database import UNAVAILABLE, Database
+from app.queue.database import DATABASE_ERRORS, Database
 from app.tasks import wait_for
 from app.web.claims import Claims
 from app.web.hints import Hints
@@ -97,9 +97,11 @@ class Chores:
             try:
                 pause_s = await chore()
                 failing = False
-            except UNAVAILABLE as error:
+            except DATABASE_ERRORS as error:
                 if not failing:
-                    log.warning("%s cannot reach the database: %r", chore.__name__, error)
+                    log.warning(
+                        "the chore %s failed, and will keep trying: %r", chore.__name__, error
+                    )
                 self._reachable_since = time.monotonic()
                 pause_s, failing = 1, True
             await asyncio.sleep(SHORTEST_PAUSE_S)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from app.queue import jobs
-from app.queue.database import UNAVAILABLE, Database
+from app.queue.database import DATABASE_ERRORS, Database
 from app.tasks import wait_for
 from app.web.hints import Hints
 from app.wire import ENDED
@@ -39,7 +39,7 @@ class Endings:
             if not self._waiting:
                 continue
             started = loop.time()
-            with contextlib.suppress(*UNAVAILABLE):
+            with contextlib.suppress(*DATABASE_ERRORS):
                 statuses = await jobs.statuses(self._db, list(set(self._waiting.values())))
                 for ended, job_id in self._waiting.items():
                     if statuses.get(job_id) in ENDED:

@@ -12,7 +12,7 @@ from typing import Literal
 import msgspec
 
 from app.queue import notify
-from app.queue.database import UNAVAILABLE, Database
+from app.queue.database import DATABASE_ERRORS, Database
 from app.tasks import reconnect_delays
 
 log = logging.getLogger("towline.web")
@@ -51,7 +51,7 @@ class Hints:
                 message = msgspec.json.encode([self._origin, {(topic, None) for topic, _ in hints}])
             try:
                 await notify.notify(self._db, message.decode())
-            except UNAVAILABLE:
+            except DATABASE_ERRORS:
                 log.debug("a hint was lost", exc_info=True)
             await asyncio.sleep(COALESCE_S)
 
@@ -68,7 +68,7 @@ class Hints:
         while True:
             try:
                 await notify.listen(url, listening, self._hear)
-            except (*UNAVAILABLE, ValueError) as error:
+            except (*DATABASE_ERRORS, ValueError) as error:
                 if not complained:
                     log.warning(
                         "cannot LISTEN, so polling until it is back: %s", type(error).__name__

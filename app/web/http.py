@@ -1,5 +1,6 @@
 """Reading requests and writing answers. Handlers return data or raise ApiError."""
 
+import re
 from collections.abc import Mapping
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +14,7 @@ from app.wire import ErrorBody, Problem
 T = TypeVar("T")
 ENVELOPE_BYTES = 64 * 1024  # Room around a payload or a result for the fields beside it.
 _encode = msgspec.json.Encoder().encode
+_LONE_SURROGATE = re.compile(r"\\ud[89ab]..(?!\\ud[c-f])", re.IGNORECASE)
 _JSON = {"Content-Type": "application/json"}
 
 
@@ -72,6 +74,8 @@ class Shape(Generic[T]):
             raise invalid(explain(error, self._kind, whole="the body")) from None
         except msgspec.DecodeError as error:
             problem = str(error).removeprefix("JSON is malformed: ") if text else "it is empty"
+            if _LONE_SURROGATE.search(text):  # msgspec may call this "truncated".
+                problem = "it escapes half of a surrogate pair; cut text between characters"
             raise ApiError(400, "bad_json", f"the body is not valid JSON: {problem}") from None
         except RecursionError:
             message = "the body is nested far too deep; flatten it to within MAX_JSON_DEPTH levels"

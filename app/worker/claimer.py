@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 from app import protocol
 from app.protocol import ClaimedJob, ClaimRequest
@@ -14,6 +15,11 @@ from app.worker.slots import Slots
 CLAIM_LOOPS = 3
 ANSWER_WITHIN_S = 10
 _LEAST_ROOM = 0.01
+
+
+class OpenClaim(NamedTuple):
+    budget: float
+    answer_due_at: float
 
 
 class Claimer:
@@ -31,11 +37,16 @@ class Claimer:
         self._backed_up, self._on_closed = backed_up, on_closed
         self.wait_s = 0.0
         self.next_number = 0
-        self.open: dict[int, float] = {}  # The budget of each claim in flight, by its number.
+        self.open: dict[int, OpenClaim] = {}  # By number.
         self._backlog = False
         self._backing_off = 0
         self._watching = asyncio.Lock()
         self._last_cost = 1.0
+
+    @property
+    def is_receiving(self) -> bool:
+        """An answer is late. It may be a large one on a slow link, whose jobs need their lease."""
+        return any(claim.answer_due_at < time.monotonic() for claim in self.open.values())
 
     async def claim_forever(self) -> None:
         # With one slot, answers that overtook each other would break the queue's order.
@@ -65,7 +76,7 @@ class Claimer:
         """How much to ask for now, if anything."""
         if self._backing_off or self._backed_up() or (self.open and not self._backlog):
             return 0
-        room = self._slots.room(costs) - sum(self.open.values())
+        room = self._slots.room(costs) - sum(claim.budget for claim in self.open.values())
         # With jobs in hand, a few large claims are cheaper than many small ones.
         in_hand = self._slots.has_waiting
         if room < (self._slots.concurrency / CLAIM_LOOPS - _LEAST_ROOM if in_hand else _LEAST_ROOM):
@@ -85,8 +96,8 @@ class Claimer:
             wait_s,
         )
         self.next_number += 1
-        self.open[number] = budget
         sent_at = time.monotonic()
+        self.open[number] = OpenClaim(budget, sent_at + wait_s + self.wait_s / 4)
         try:
             jobs = await self._link.post(
                 "/worker/claims", request, list[ClaimedJob], wait_s + ANSWER_WITHIN_S

@@ -18,7 +18,10 @@ class LinkDown(Exception):
 
     def __init__(self, cause: Exception) -> None:
         super().__init__(str(cause) or type(cause).__name__)
-        self.status = cause.status if isinstance(cause, Refused) else None
+        # The same body would be refused again.
+        self.body_refused = isinstance(cause, Refused) and (
+            cause.status == 413 or cause.code in ("bad_json", "invalid", "too_deep")
+        )
 
 
 class Link:

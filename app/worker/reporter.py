@@ -81,12 +81,12 @@ class Reporter:
                 request = ReportRequest(protocol.VERSION, reports)
                 answer = await self._link.post("/worker/reports", request, ReportAnswer, 40)
             except LinkDown as error:
-                if error.status == 413 and len(reports) > 1:
+                if error.body_refused and len(reports) > 1:
                     await self._deliver(reports[: len(reports) // 2])
                     await self._deliver(reports[len(reports) // 2 :])
                     return
-                if error.status == 413:
-                    reports = [_too_large(reports[0])]
+                if error.body_refused:
+                    reports = [_as_failure(reports[0], error)]
                 await asyncio.sleep(delay_s)
             else:
                 for job_id, _ in answer.superseded:
@@ -94,9 +94,9 @@ class Reporter:
                 return
 
 
-def _too_large(report: Report) -> Report:
+def _as_failure(report: Report, refusal: LinkDown) -> Report:
     error = (
-        f"TooLarge: a result of {len(report.result):,} bytes was refused with 413 on its way to "
-        "the web; raise the proxy's limit for a body (client_max_body_size in nginx)"
+        f"a result of {len(report.result):,} bytes was refused ({refusal}); if by a proxy, "
+        "raise its limit for a body (client_max_body_size in nginx)"
     )
     return Report(report.job_id, report.token, "failed", error=error, fatal=True)

@@ -90,6 +90,7 @@ class Worker:
                 break
             await asyncio.sleep(delay_s)
         self.connected.set()
+        self._busy.set()  # Restarts the heartbeat's timer, now that the lease is known.
         settings = self._settings
         log.info(
             "worker %s runs %s, %d at a time, for %s",
@@ -103,24 +104,23 @@ class Worker:
     async def _wind_down(self) -> None:
         """Claims have stopped; heartbeats and reports go on until the end."""
         self._slots.hand_back(lambda *_: True)
-
-        def all_reported() -> bool:
-            return self._slots.is_empty and self._reporter.is_empty
-
         if not self._stop.is_set():
             log.info("WORKER_MAX_TIME is up: stopping once the running jobs have ended")
-            await self._until(lambda: all_reported() or self._stop.is_set(), None)
+            await self._until(lambda: self._holds_nothing() or self._stop.is_set(), None)
         grace_s = self._settings.worker_grace_seconds
         if not self._slots.is_empty:
             log.info("running jobs have %g s to end; signal again to hand them back now", grace_s)
-        await self._until(lambda: all_reported() or self._hurry.is_set(), grace_s)
+        await self._until(lambda: self._holds_nothing() or self._hurry.is_set(), grace_s)
         self._slots.stop()
-        await self._until(all_reported, TERM_GRACE_S + LAST_WORDS_S)
-        if not all_reported():
+        await self._until(self._holds_nothing, TERM_GRACE_S + LAST_WORDS_S)
+        if not self._holds_nothing():
             log.warning("some jobs could not be reported; they will run again after their lease")
         elif self.connected.is_set():
             with contextlib.suppress(LinkDown):
                 await self._beat(leaving=True)
+
+    def _holds_nothing(self) -> bool:
+        return self._slots.is_empty and self._reporter.is_empty
 
     async def _until(self, condition: Callable[[], bool], timeout_s: float | None) -> None:
         deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
@@ -136,12 +136,13 @@ class Worker:
         """Beats while jobs are held. An idle worker has no lease to keep: its claim shows it."""
         delays = reconnect_delays(self._beat_every_s)
         while True:
-            await self._busy.wait()
+            await wait_for(self._busy, self._beat_every_s / 2)
             await asyncio.sleep(FIRST_BEAT_AFTER_S)
             in_doubt = self._claim_failed.is_set()
-            if self._slots.is_empty and self._reporter.is_empty and not in_doubt:
+            if self._holds_nothing() and not in_doubt and not self._claimer.is_receiving:
                 self._busy.clear()
                 continue
+            self._busy.set()
             self._claim_failed.clear()
             try:
                 # A failed claim may have stranded jobs, which only a fresh heartbeat frees.

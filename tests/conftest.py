@@ -1,0 +1,101 @@
+import asyncio
+import contextlib
+import itertools
+import os
+
+import asyncpg
+import pytest
+import uvloop
+from hypothesis import settings
+from support import JOB_FILES, SETTINGS, Processes, Web
+
+from app.queue.database import open_database
+from app.queue.embedded import embedded_postgres
+from app.testing import both_roles
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
+_database_numbers = itertools.count()
+
+
+def pytest_asyncio_loop_factories(config, item):
+    """Towline runs on uvloop, but users' tests run both_roles on asyncio's own loop."""
+    loops = {"uvloop": uvloop.new_event_loop}
+    if item.get_closest_marker("both_loops"):
+        loops["asyncio"] = asyncio.new_event_loop
+    return loops
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "both_loops: run on uvloop and on asyncio's own loop")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    report = yield
+    if report.skipped and os.environ.get("CI") == "true":
+        report.outcome = "failed"
+        report.longrepr = f"nothing may be skipped in CI: {report.longrepr}"
+    return report
+
+
+@pytest.fixture(scope="session")
+def postgres_url(tmp_path_factory):
+    with embedded_postgres(tmp_path_factory.mktemp("postgres")) as url:
+        yield url
+
+
+@pytest.fixture
+async def new_database(postgres_url):
+    """Makes empty databases, and drops them after the test."""
+    admin = await asyncpg.connect(postgres_url)
+    names = []
+
+    async def create(options=""):
+        names.append(f"test_{next(_database_numbers)}")
+        await admin.execute(f"CREATE DATABASE {names[-1]} {options}")
+        return postgres_url.replace("/postgres?", f"/{names[-1]}?")
+
+    yield create
+    for name in names:
+        await admin.execute(f"DROP DATABASE {name} WITH (FORCE)")
+    await admin.close()
+
+
+@pytest.fixture
+async def database_url(new_database):
+    return await new_database()
+
+
+@pytest.fixture
+async def sql(database_url):
+    """A connection of the test's own."""
+    connection = await asyncpg.connect(database_url)
+    yield connection
+    await connection.close()
+
+
+@pytest.fixture
+async def db(database_url):
+    async with open_database(database_url) as database:
+        yield database
+
+
+@pytest.fixture
+def both(database_url):
+    """`async with both(...) as client`: both roles, with the tests' job files."""
+    return lambda *files, **given: both_roles(
+        *(files or JOB_FILES), **{"database_url": database_url, **SETTINGS, **given}
+    )
+
+
+@pytest.fixture
+def start_web(database_url):
+    """`async with start_web(...) as web`: the web role alone, in this process."""
+    return lambda **given: Web.start(**{"database_url": database_url, **given})
+
+
+@pytest.fixture
+async def processes(database_url, tmp_path):
+    async with contextlib.AsyncExitStack() as stack:
+        yield Processes(stack, database_url, tmp_path)

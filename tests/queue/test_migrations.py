@@ -1,0 +1,81 @@
+import asyncio
+import subprocess
+import zipfile
+
+import asyncpg
+import pytest
+from support import ROOT, needs
+
+from app.errors import StartupError
+from app.queue.database import open_database
+from app.queue.migrate import MIGRATIONS
+
+DESCRIBE = """
+    SELECT format('%s %s %s', relname, relkind, reloptions) FROM pg_class
+    WHERE relnamespace = 'towline'::regnamespace
+    UNION ALL SELECT format('%s.%s #%s %s %s %s %s', relname, attname, attnum,
+        format_type(atttypid, atttypmod), attnotnull, attcollation, pg_get_expr(adbin, adrelid))
+    FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
+    LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)
+    WHERE relnamespace = 'towline'::regnamespace AND attnum > 0
+    UNION ALL SELECT indexdef FROM pg_indexes WHERE schemaname = 'towline'
+    UNION ALL SELECT definition FROM pg_views WHERE schemaname = 'towline'
+    UNION ALL SELECT conname || pg_get_constraintdef(oid) FROM pg_constraint
+    WHERE connamespace = 'towline'::regnamespace
+    UNION ALL SELECT pg_get_functiondef(oid) FROM pg_proc
+    WHERE pronamespace = 'towline'::regnamespace
+    UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger
+    UNION ALL SELECT format('%s %s %s', enumtypid::regtype, enumlabel, enumsortorder) FROM pg_enum
+    UNION ALL SELECT 'version ' || max(version) FROM towline.migrations
+"""
+
+
+async def open_and_close(url):
+    async with open_database(url):
+        pass
+
+
+async def test_migrations_and_schema_sql_build_the_same_database(db, sql, new_database):
+    other = await asyncpg.connect(await new_database())
+    await other.execute((ROOT / "schema.sql").read_text())
+    from_file = {row[0] for row in await other.fetch(DESCRIBE)}
+    await other.close()
+    assert {row[0] for row in await sql.fetch(DESCRIBE)} == from_file
+    assert any("FUNCTION towline.claim" in line for line in from_file)
+
+
+async def test_nothing_is_made_outside_our_schema(db, sql):
+    for catalog, column in (("pg_class", "rel"), ("pg_proc", "pro"), ("pg_type", "typ")):
+        query = f"SELECT count(*) FROM {catalog} WHERE {column}namespace = 'public'::regnamespace"
+        assert await sql.fetchval(query) == 0
+
+
+async def test_web_processes_may_start_together(database_url, sql):
+    await asyncio.gather(*(open_and_close(database_url) for _ in range(4)))
+    versions = await sql.fetchval("SELECT array_agg(version ORDER BY 1) FROM towline.migrations")
+    assert versions == list(range(1, len(list(MIGRATIONS.glob("*.sql"))) + 1))
+
+
+async def test_a_database_from_a_later_towline_is_refused(db, sql, database_url):
+    await sql.execute("INSERT INTO towline.migrations VALUES (9999)")
+    with pytest.raises(StartupError, match=r"version 9999.*upgrade Towline"):
+        await open_and_close(database_url)
+
+
+async def test_a_database_that_cannot_hold_every_script_is_refused(new_database):
+    with pytest.raises(StartupError, match="UTF8"):
+        await open_and_close(await new_database("ENCODING 'LATIN1' TEMPLATE template0"))
+
+
+async def test_a_database_that_is_not_there_is_named(postgres_url):
+    with pytest.raises(StartupError, match=r'DATABASE_URL.*"nowhere" does not exist'):
+        await open_and_close(postgres_url.replace("/postgres?", "/nowhere?"))
+
+
+@needs("uv")
+def test_the_wheel_ships_the_sql(tmp_path):
+    subprocess.run(["uv", "build", "--quiet", "--wheel", "-o", tmp_path], cwd=ROOT, check=True)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        assert wheel.read("app/queue/schema.sql") == (ROOT / "schema.sql").read_bytes()
+        migrations = {f"app/queue/migrations/{file.name}" for file in MIGRATIONS.iterdir()}
+        assert {*migrations, "app/jobs/sample.toml", "app/py.typed"} <= set(wheel.namelist())

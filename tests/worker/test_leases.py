@@ -1,0 +1,151 @@
+"""Silence, and a link that misbehaves."""
+
+import asyncio
+import signal
+
+import aiohttp.web
+import pytest
+from support import alive, becomes, pids_in, relay, run, until, working
+
+from app.client import NewJob
+from app.errors import StartupError
+
+
+def outcomes(job):
+    return [attempt.outcome for attempt in job.history]
+
+
+async def test_a_killed_workers_six_hour_job_is_back_within_a_lease(processes, sql, tmp_path):
+    web = await processes.web(lease_seconds=2)
+    worker = await processes.worker(web.url)
+    script = f"sleep 600 & echo $$ $! > {tmp_path}/pids; wait"
+    job_id = await web.client.enqueue("shell", {"script": script}, timeout=6 * 3600)
+    pids = await pids_in(tmp_path / "pids", 2)
+    await worker.exit_code(signal.SIGKILL)
+    killed_at = await sql.fetchval("SELECT now()")
+    job = await becomes(web.client, job_id, "queued")
+    assert (job.attempts, outcomes(job)) == (0, ["lost"])
+    assert (job.history[0].finished_at - killed_at).total_seconds() < 2 + 1  # A busy machine.
+    assert not any(map(alive, pids))
+
+
+async def test_a_silent_job_that_lasts_ten_leases_runs_once(start_web, tmp_path):
+    async with start_web(lease_seconds=1) as web, working(web.url), working(web.url):
+        job = await run(web.client, "shell", {"script": f"echo $$ >> {tmp_path}/runs; sleep 10"})
+    assert outcomes(job) == ["done"]
+    assert len(await pids_in(tmp_path / "runs")) == 1
+
+
+async def test_a_frozen_worker_is_fenced_and_stops_its_attempt_on_waking(processes, tmp_path):
+    web = await processes.web(lease_seconds=1)
+    frozen = await processes.worker(web.url, worker_name="frozen")
+    script = f"mkdir {tmp_path}/first && echo $$ > {tmp_path}/pid && sleep 600; echo second"
+    job_id = await web.client.enqueue("shell", {"script": script})
+    (pid,) = await pids_in(tmp_path / "pid")
+    frozen.process.send_signal(signal.SIGSTOP)
+    await processes.worker(web.url, worker_name="other")
+    before = await web.client.wait(job_id, timeout=20)
+    frozen.process.send_signal(signal.SIGCONT)
+    await until(lambda: not alive(pid))
+    assert await frozen.exit_code(signal.SIGTERM) == 0
+    assert await web.client.get(job_id) == before
+    assert (before.worker, before.attempts, outcomes(before)) == ("other", 1, ["lost", "done"])
+
+
+async def test_work_goes_on_while_the_web_is_down_for_longer_than_a_lease(start_web, tmp_path):
+    async with start_web(lease_seconds=2) as web:
+        port = web.url.rpartition(":")[2]
+        jobs = [NewJob("gate", {"file": f"{tmp_path}/{name}"}) for name in ("during", "after")]
+        ids = await web.client.enqueue_many(jobs)
+    async with working(web.url):  # It starts with no web to talk to.
+        async with start_web(lease_seconds=2, port=port):
+            await pids_in(tmp_path / "after.starts")
+        (tmp_path / "during").touch()
+        await asyncio.sleep(3)
+        async with start_web(lease_seconds=2, port=port) as web:
+            await asyncio.sleep(2.5)
+            (tmp_path / "after").touch()
+            assert [outcomes(await web.client.wait(job_id)) for job_id in ids] == [["done"]] * 2
+
+
+@pytest.mark.parametrize("route", ["/worker/claims", "/worker/reports", "/worker/heartbeat"])
+async def test_an_answer_lost_after_its_commit_strands_and_doubles_nothing(
+    start_web, tmp_path, route
+):
+    lost = []
+
+    async def lose_one(path, body, forward):
+        answer = await forward()
+        if path != route or lost:
+            return answer
+        lost.append(answer.body)
+        return aiohttp.web.Response(status=502, text="<html>Bad Gateway</html>")
+
+    async with start_web(lease_seconds=600) as web, relay(web.url, lose_one) as url:
+        job_id = await web.client.enqueue("note", f"{tmp_path}/runs")
+        async with working(url):
+            job = await web.client.wait(job_id, timeout=10)
+    assert (job.attempts, outcomes(job), len(lost)) == (1, ["done"], 1)
+    assert await pids_in(tmp_path / "runs") == [job_id]
+
+
+async def test_a_heartbeat_that_crosses_an_answer_in_flight_releases_nothing(start_web):
+    async with start_web() as web:
+        job_id = await web.client.enqueue("noop")
+        ask = {"protocol": 1, "worker": "w", "instance": 1}
+        claim = {"number": 5, "costs": {"noop": 1}, "queues": None, "budget": 1, "wait": 0}
+        (job,) = (await web.post("/worker/claims", ask | claim)).json
+        for attempts, open_claims, next_claim, status in [
+            ([], [], 5, "running"),
+            ([], [5], 6, "running"),
+            ([job[:2]], [], 6, "running"),
+            ([], [], 6, "queued"),
+        ]:
+            holdings = {"attempts": attempts, "open_claims": open_claims, "next_claim": next_claim}
+            await web.post("/worker/heartbeat", ask | {"holdings": holdings})
+            assert (await web.client.get(job_id)).status == status
+
+
+async def test_a_result_that_a_proxy_refuses_fails_alone(start_web):
+    async def small_bodies_only(path, body, forward):
+        return await forward() if len(body) < 10_000 else aiohttp.web.Response(status=413)
+
+    async with start_web() as web, relay(web.url, small_bodies_only) as url:
+        ids = await web.client.enqueue_many(NewJob("echo", "x" * n) for n in (1, 20_000, 2))
+        async with working(url):
+            jobs = [await web.client.wait(job_id, timeout=10) for job_id in ids]
+    assert [job.status for job in jobs] == ["done", "failed", "done"]
+    assert "client_max_body_size" in jobs[1].error
+
+
+async def test_a_wrong_token_stops_the_start(start_web):
+    async with start_web() as web:
+        with pytest.raises(StartupError, match=r"401.*WORKER_TOKEN"):
+            async with working(web.url, worker_token="wrong") as worker:
+                await worker.task
+
+
+async def test_a_job_keeps_its_lease_while_it_crawls_down_a_slow_link(start_web):
+    async def crawl(path, body, forward):
+        answer = await forward()
+        if b"slowly" not in answer.body:
+            return answer
+        stream = aiohttp.web.StreamResponse()
+        await stream.prepare(forward.request)
+        for byte in answer.body:
+            await stream.write(bytes([byte]))
+            await asyncio.sleep(3 / len(answer.body))
+        return stream
+
+    async with start_web(lease_seconds=1.5) as web, relay(web.url, crawl) as url, working(url):
+        assert outcomes(await run(web.client, "noop", "slowly")) == ["done"]
+
+
+async def test_a_worker_goes_through_the_offices_proxy_but_not_for_loopback(start_web, monkeypatch):
+    async with start_web() as web:
+        async with relay(web.url, lambda path, body, forward: forward()) as proxy:
+            monkeypatch.setenv("http_proxy", proxy)
+            async with working("http://jobs.invalid"):
+                assert (await run(web.client, "noop")).status == "done"
+        async with working(web.url):
+            assert (await run(web.client, "noop")).status == "done"
