@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
 import os
 import signal
 from collections.abc import Mapping, Sequence
@@ -53,8 +52,7 @@ class Finished:
         return f"{self._stderr.ends().strip()}\n{self._stdout.ends().strip()}".strip()
 
 
-@functools.cache
-def _keep_inherited_descriptors_to_ourselves() -> None:
+def keep_inherited_descriptors_to_ourselves() -> None:
     """uvloop ignores close_fds, so a lock or a pipe that we were started with would leak."""
     for descriptor in map(int, os.listdir("/dev/fd")):
         if descriptor > 2:
@@ -76,7 +74,6 @@ class ProcessGroup:
             leader = await asyncio.create_subprocess_exec(*argv, start_new_session=True, **how)
             return cls(leader, watchdog)
 
-        _keep_inherited_descriptors_to_ourselves()
         watchdog.start()
         # Cancelled halfway, asyncio would kill the child alone, and never tell us its id.
         spawning = asyncio.ensure_future(spawn())

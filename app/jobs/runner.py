@@ -7,6 +7,7 @@ from app.jobs.child_pool import ChildPool
 from app.jobs.context import Context
 from app.jobs.failures import Failure
 from app.jobs.job_type import JobType
+from app.jobs.process import keep_inherited_descriptors_to_ourselves
 from app.jobs.values import encode_result
 from app.jobs.watchdog import Watchdog
 from app.limits import Limits
@@ -19,6 +20,7 @@ class Runner:
     """Owns what attempts share: the web's limits, the watchdog and the reusable children."""
 
     def __init__(self, concurrency: int) -> None:
+        keep_inherited_descriptors_to_ourselves()
         self.limits = Limits()
         self.watchdog = Watchdog()
         self.children = ChildPool(self.watchdog, max_idle=concurrency)

@@ -38,7 +38,7 @@ class Database:
     queries: "asyncpg.Pool[asyncpg.Record]"  # Plans each statement for the tables as they are now.
 
 
-async def _connect(*arguments: Any, **options: Any) -> "asyncpg.Connection[asyncpg.Record]":
+async def _connect(*arguments: Any, **options: Any) -> Any:
     try:
         return await asyncpg.connect(*arguments, **options)
     except asyncpg.PostgresError as error:  # Whatever its code, it means "not now".

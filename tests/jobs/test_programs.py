@@ -85,13 +85,15 @@ async def test_output_over_the_limit_is_a_failure_never_a_part(both):
 async def test_a_child_sees_no_setting_no_token_and_no_descriptor_of_ours(both, monkeypatch):
     for name in ("WORKER_TOKEN", "DATABASE_URL", "AWS_SECRET_ACCESS_KEY"):
         monkeypatch.setenv(name, "secret")
-    async with both() as client:
-        job = await shell(client, "env > /dev/stdout")
-        descriptors = await shell(client, "exec ls /dev/fd")
+    with open(__file__) as inherited:
+        os.set_inheritable(inherited.fileno(), True)
+        async with both() as client:
+            job = await shell(client, "env > /dev/stdout")
+            leaked = await shell(client, f"test -f /dev/fd/{inherited.fileno()}")
     seen = dict(line.split("=", 1) for line in job.result["stdout"].splitlines())
     assert (seen["TOWLINE_JOB_ID"], seen["PATH"]) == (str(job.id), os.environ["PATH"])
     assert "secret" not in seen.values()
-    assert descriptors.result["stdout"].split()[:5] == ["0", "1", "2", "3"]  # 3 is ls's own.
+    assert leaked.error == "ProgramFailed: 1"
 
 
 async def test_cwd_env_nice_and_memory(both, tmp_path):
