@@ -1,12 +1,14 @@
 """The `towline` command. Imports are late, so that --help is quick."""
 
-import logging
 import os
 import signal
+import threading
 from collections.abc import Callable, Coroutine, Mapping
 from typing import Any
 
 import click
+
+EXIT_WITHIN_S = 2
 
 
 @click.group()
@@ -39,13 +41,23 @@ def _start(command: Callable[[Mapping[str, str]], Coroutine[Any, Any, None]]) ->
     import uvloop
 
     from app.errors import StartupError
+    from app.logs import log_to_stderr
     from app.settings import load_dotenv
 
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
+    async def run_and_leave() -> None:
+        environment = dict(os.environ)
+        os.environ.pop("WORKER_TOKEN", None)  # A handler may start a program by its own means.
+        await command(environment)
+        # A thread that a stopped handler left running would hold up the exit, and go on working.
+        timer = threading.Timer(EXIT_WITHIN_S, os._exit, [0])
+        timer.daemon = True
+        timer.start()
+
+    log_to_stderr()
     # Until a role has its own handler, Ctrl-C ends it at once, even while a thread is fetching.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         load_dotenv()
-        uvloop.run(command(os.environ))
+        uvloop.run(run_and_leave())
     except StartupError as error:
         raise click.ClickException(str(error)) from None

@@ -80,6 +80,7 @@ class Heartbeat(Struct):
     definitions: dict[Name, Name] = {}
     queues: list[Name] | None = None
     concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
+    claim_failed: bool = False  # A proxy may still be holding that claim open on the web.
     leaving: bool = False
     wait: Wait = 0  # The web holds its answer this long, unless there is a job to stop.
 

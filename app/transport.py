@@ -1,5 +1,6 @@
 """JSON requests to the web role, for both the producers' client and the worker."""
 
+import asyncio
 import io
 from collections.abc import Mapping
 from urllib.parse import urlsplit
@@ -54,19 +55,18 @@ class Transport:
     ) -> bytes:
         """Gives up after `silence_s` with no byte received; a slow link may take its time."""
         data = b"" if body is None else _encode(body)
-        timeout = aiohttp.ClientTimeout(
-            connect=CONNECT_TIMEOUT_S,
-            # Bytes in the kernel's buffer count as sent, so allow for them to get there.
-            sock_read=silence_s + len(data) / SLOWEST_LINK_BYTES_PER_S,
-        )
-        async with self._session.request(
-            method,
-            self.base_url + path,
-            data=io.BytesIO(data) if len(data) > MIB else data,  # A stream is written in pieces.
-            params=query,
-            allow_redirects=False,  # A POST would turn into a GET, and could pass for a success.
-            timeout=timeout,
-        ) as response:
+        # aiohttp's own read timeout starts only once the body is sent, which may be never.
+        patience_s = silence_s + len(data) / SLOWEST_LINK_BYTES_PER_S
+        async with asyncio.timeout(patience_s):
+            response = await self._session.request(
+                method,
+                self.base_url + path,
+                data=io.BytesIO(data) if len(data) > MIB else data,  # A stream goes in pieces.
+                params=query,
+                allow_redirects=False,  # A POST would become a GET, and could pass for a success.
+                timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_read=patience_s),
+            )
+        async with response:
             content = await response.read()
         if response.status < 300:
             return content

@@ -1,7 +1,6 @@
 """The process that runs plain `def` handlers, one job after another, for child_pool.py."""
 
 import contextlib
-import functools
 import os
 import pickle
 import socket
@@ -20,6 +19,7 @@ from app.jobs.failures import Failure, JobError
 from app.jobs.process import Finished
 from app.jobs.python_jobs import import_definitions
 from app.jobs.values import decode_payload, encode_result
+from app.logs import log_to_stderr
 from app.protocol import ClaimedJob
 
 
@@ -49,7 +49,6 @@ class _Worker:
         return answer
 
 
-@functools.cache
 def _functions(file: str) -> dict[str, Callable[..., Any]]:
     try:
         return {found.name: found.function for found in import_definitions(Path(file))}
@@ -61,6 +60,7 @@ def _functions(file: str) -> dict[str, Callable[..., Any]]:
 
 
 def serve(file: str) -> None:
+    log_to_stderr()
     worker = _Worker()
     while True:
         job = msgspec.json.decode(worker.receive(), type=ClaimedJob)

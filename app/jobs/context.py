@@ -1,8 +1,10 @@
 """What a handler is given beside its payload."""
 
+import asyncio
+import errno
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from app.jobs.failures import JobError, ProgramFailed
 from app.jobs.job_type import JobType
@@ -45,32 +47,48 @@ class _JobFacts:
 class Context(_JobFacts):
     """For an `async def` handler."""
 
-    __slots__ = ("_job_type", "_runner")
+    __slots__ = ("_callers", "_job_type", "_runner")
 
     def __init__(self, job: ClaimedJob, job_type: JobType, runner: "Runner") -> None:
         self._job = job
         self._job_type = job_type
         self._runner = runner
+        # The tasks that are in `run` now; None once the attempt has ended.
+        self._callers: list[asyncio.Task[Any]] | None = []
 
     async def run(
         self, program: Argument, *arguments: Argument, stdin: str | bytes = b"", check: bool = True
     ) -> Finished:
         """Runs a program, never through a shell. With `check`, a code other than 0 raises."""
-        job_type = self._job_type
+        job_type, callers, caller = self._job_type, self._callers, asyncio.current_task()
+        if callers is None or caller is None:
+            raise RuntimeError("this job has ended, so it can start no more programs")
         path = job_type.find_program(os.fspath(program))
         if path is None:
             raise FileNotFoundError(f"{program} is not installed; list it in the job's `requires`")
         argv = [*job_type.launcher, path, *(os.fspath(part) for part in arguments)]
         if any("\0" in argument for argument in argv):
             raise JobError("a program's argument cannot hold NUL; pass it on stdin", fatal=True)
-        done = await run_program(
-            argv,
-            stdin=stdin.encode() if isinstance(stdin, str) else stdin,
-            env={**job_type.environment, "TOWLINE_JOB_ID": str(self.job_id)},
-            cwd=job_type.cwd,
-            max_stdout_bytes=self._runner.limits.payload_bytes,
-            watchdog=self._runner.watchdog,
-        )
+        callers.append(caller)
+        try:
+            done = await run_program(
+                argv,
+                stdin=stdin.encode() if isinstance(stdin, str) else stdin,
+                env={**job_type.environment, "TOWLINE_JOB_ID": str(self.job_id)},
+                cwd=job_type.cwd,
+                max_stdout_bytes=self._runner.limits.payload_bytes,
+                watchdog=self._runner.watchdog,
+            )
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ENOEXEC, errno.EACCES):
+                raise
+            raise JobError(
+                f"{os.path.basename(path)} could not start ({os.strerror(error.errno)}); if it "
+                "is a script, it needs a #! line that names an installed program, and Unix line "
+                "endings"
+            ) from None
+        finally:
+            callers.remove(caller)
         if check and done.code != 0:
             fatal = done.code in job_type.options.fatal_exit_codes
             raise ProgramFailed(done.code, done.output, fatal)

@@ -1,10 +1,13 @@
 """Job types written in Python: the @job decorator, and importing the files that use it."""
 
+import contextvars
+import functools
 import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Callable
+import types
+from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,30 +44,51 @@ def job(name: str, **options: Any) -> Callable[[F], F]:
     return define
 
 
+@functools.cache
 def import_definitions(file: Path) -> list[Definition]:
     """The jobs that a file defines, or imports."""
+    known = len(_definitions)
+    try:
+        module = _import(file)
+    except (Exception, SystemExit) as error:
+        del _definitions[known:]
+        story = traceback.TracebackException.from_exception(error)
+        story.stack[:] = [frame for frame in story.stack if not _is_our_frame(frame.filename)]
+        text = "".join(story.format()).rstrip()
+        raise StartupError(f"{file} could not be imported:\n{text}") from None
+    # A module that was imported before does not run its decorators again.
+    in_scope = {module.__name__} | {
+        value.__name__ if inspect.ismodule(value) else value.__module__
+        for value in vars(module).values()
+        if inspect.ismodule(value) or inspect.isfunction(value)
+    }
+    earlier = [found for found in _definitions[:known] if found.function.__module__ in in_scope]
+    return earlier + _definitions[known:]
+
+
+def _import(file: Path) -> types.ModuleType:
+    """As `import` would, so that tests can patch the module and multiprocessing can find it."""
+    for module in list(sys.modules.values()):
+        path = getattr(module, "__dict__", {}).get("__file__")
+        if path and path.endswith(file.name) and Path(path).resolve() == file.resolve():
+            return module
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # Last, so that a neighbour cannot shadow a library.
-    name = f"towline_jobs_{file.stem}"
+    importlib.invalidate_caches()
+    name = file.stem
+    found = None if "." in name or name in sys.modules else importlib.util.find_spec(name)
+    if found and found.origin and Path(found.origin).resolve() == file.resolve():
+        return importlib.import_module(name)
+    name = f"towline_jobs_{len(sys.modules)}"  # Its own name is another module's.
     spec = importlib.util.spec_from_file_location(name, file)
     assert spec and spec.loader
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
-    known = len(_definitions)
-    try:
-        # Not the loader's exec_module: its cache misses an edit made within the same second.
-        exec(compile(file.read_bytes(), file, "exec"), vars(module))
-    except (Exception, SystemExit) as error:
-        frames = error.__traceback__.tb_next if error.__traceback__ else None
-        story = "".join(traceback.format_exception(type(error), error, frames))
-        raise StartupError(f"{file} could not be imported:\n{story.rstrip()}") from None
-    # A module that was imported before does not run its decorators again.
-    in_scope = {
-        getattr(value, "__name__" if inspect.ismodule(value) else "__module__", None)
-        for value in vars(module).values()
-        if inspect.ismodule(value) or inspect.isfunction(value)
-    } - {name}
-    earlier = [found for found in _definitions[:known] if found.function.__module__ in in_scope]
-    return earlier + _definitions[known:]
+    spec.loader.exec_module(module)
+    return module
+
+
+def _is_our_frame(filename: str) -> bool:
+    return filename in (__file__, importlib.__file__) or filename.startswith("<frozen importlib")
 
 
 def read_python(file: Path) -> list[JobType]:
@@ -94,10 +118,27 @@ def _handler(function: Callable[..., Any]) -> Handler:
         if ctx._job_type.fields.names:
             ctx._job_type.fields.read(payload)  # The web's `params` may be older than ours.
         if in_worker:
-            return function(ctx, decode_payload(payload))
+            return _in_own_context(function(ctx, decode_payload(payload)))
         return ctx._runner.children.call(ctx)
 
     return call
+
+
+@types.coroutine
+def _in_own_context(handler: Awaitable[Any]) -> Generator[Any, Any, Any]:
+    """Keeps a job's context variables from the next. A task for each would be slower."""
+    steps, run = handler.__await__(), contextvars.copy_context().run
+    step: Callable[[Any], Any] = steps.send
+    value = None
+    while True:
+        try:
+            awaited = run(step, value)
+        except StopIteration as done:
+            return done.value
+        try:
+            step, value = steps.send, (yield awaited)
+        except BaseException as error:
+            step, value = steps.throw, error
 
 
 def _source(function: Callable[..., Any], file: Path) -> str:

@@ -7,7 +7,7 @@ from app.jobs.child_pool import ChildPool
 from app.jobs.context import Context
 from app.jobs.failures import Failure
 from app.jobs.job_type import JobType
-from app.jobs.process import keep_inherited_descriptors_to_ourselves
+from app.jobs.process import TERM_GRACE_S, keep_inherited_descriptors_to_ourselves
 from app.jobs.values import encode_result
 from app.jobs.watchdog import Watchdog
 from app.limits import Limits
@@ -28,8 +28,16 @@ class Runner:
     async def run(self, job: ClaimedJob, job_type: JobType) -> Report:
         """Never raises. Whoever cancels it knows why, and replaces the report."""
         assert job_type.handler
+        context = Context(job, job_type, self)
         try:
-            value = await job_type.handler(Context(job, job_type, self), job.payload)
+            try:
+                value = await job_type.handler(context, job.payload)
+            finally:
+                strays, context._callers = context._callers, None
+                if strays:  # As when one of several gathered programs fails.
+                    for task in strays:
+                        task.cancel()
+                    await asyncio.wait(strays, timeout=TERM_GRACE_S + 1)
             if value is None:
                 return Report(job.job_id, job.token, "done")
             result = encode_result(value)
@@ -39,9 +47,9 @@ class Runner:
             raise
         except BaseException as error:
             failure = Failure.of(error)
-        task = asyncio.current_task()
-        if not (task and task.cancelling()):
-            log_failure(job, failure.text(with_output=True))
+            ours = asyncio.current_task()
+            if not (isinstance(error, asyncio.CancelledError) and ours and ours.cancelling()):
+                log_failure(job, failure.text(with_output=True))
         text = failure.text(with_output=job_type.options.report_output)
         return Report(job.job_id, job.token, "failed", error=text, fatal=failure.fatal)
 

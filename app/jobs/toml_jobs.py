@@ -93,6 +93,10 @@ def _check_placeholders(program: Program, where: str) -> None:
     for text in (*program.run, program.stdin):
         if found := _FILE_PLACEHOLDER.search(text):
             raise StartupError(f"{where}: {found[0]}: jobs carry no files; use {{payload.x}}")
+        for key in program.params:
+            named = f"{{{key}}}" in text or re.search(rf"{{\s*payload\.{re.escape(key)}\s*}}", text)
+            if named and not {key, f"payload.{key}"} & set(program.placeholders):
+                raise StartupError(f"{where}: to use params.{key}, write exactly {{payload.{key}}}")
     for argument in program.run:
         for name in PLACEHOLDER.findall(argument):
             if (key := name.removeprefix("payload.")) not in program.params:

@@ -143,12 +143,12 @@ async def attempts_of_worker(db: Database, instance: int) -> dict[AttemptId, int
 
 
 async def stale_attempts(db: Database, lease_s: float, limit: int) -> list[asyncpg.Record]:
-    """Attempts past their deadline (`overdue`), or whose worker has been silent for the lease."""
+    """Attempts past their deadline (`overdue`), or whose worker has left or been silent."""
     return await db.queries.fetch(
         """
         SELECT r.job_id, r.token, r.worker, r.deadline IS NOT NULL AS overdue
         FROM towline.running r LEFT JOIN towline.workers w USING (instance)
-        WHERE now() > coalesce(
+        WHERE w.stopped OR now() > coalesce(
             r.deadline, greatest(r.started_at, w.heartbeat_at) + make_interval(secs => $1))
         LIMIT $2
         """,

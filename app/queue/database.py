@@ -32,10 +32,11 @@ STATEMENT_TIMEOUT_S = 30
 
 @dataclass(frozen=True)
 class Database:
-    """Two pools, so that a slow listing cannot hold up an enqueue or a claim."""
+    """Separate pools, so that a slow listing cannot hold up an enqueue or a heartbeat."""
 
     functions: "asyncpg.Pool[asyncpg.Record]"  # For schema.sql's functions, which pin their plans.
     queries: "asyncpg.Pool[asyncpg.Record]"  # Plans each statement for the tables as they are now.
+    scans: "asyncpg.Pool[asyncpg.Record]"  # The same, for what takes longer as the tables grow.
 
 
 async def _connect(*arguments: Any, **options: Any) -> Any:
@@ -68,13 +69,15 @@ async def open_database(url: str, *, pooled: bool = False) -> AsyncIterator[Data
     cached: dict[str, Any] = options | {"statement_cache_size": 0 if pooled else 100}
     database = Database(
         await asyncpg.create_pool(url, max_size=8, **cached),
-        await asyncpg.create_pool(url, max_size=4, **options),
+        await asyncpg.create_pool(url, max_size=3, **options),
+        await asyncpg.create_pool(url, max_size=3, **options),
     )
     try:
         yield database
     finally:
         database.functions.terminate()
         database.queries.terminate()
+        database.scans.terminate()
 
 
 async def _prepare(url: str, options: dict[str, Any]) -> None:

@@ -66,7 +66,7 @@ async def newest(
     before_id: int,
     limit: int,
 ) -> list[JobSummary]:
-    rows = await db.queries.fetch(
+    rows = await db.scans.fetch(
         f"SELECT {_SUMMARY} FROM towline.jobs_by_id(ARRAY({_NEWEST_IDS[status]}))",
         type,
         queue,
@@ -95,7 +95,7 @@ async def retry(db: Database, job_id: int) -> list[str]:
 
 
 async def counts(db: Database) -> dict[Status, int]:
-    row = await db.queries.fetchrow(
+    row = await db.scans.fetchrow(
         """
         SELECT (SELECT count(*) FROM towline.ready) + (SELECT count(*) FROM towline.scheduled)
                    AS queued,

@@ -46,14 +46,17 @@ async def record_claimers(db: Database, claims: Collection[Claim]) -> None:
     )
 
 
-async def known(db: Database, online_s: float, fingerprints: Mapping[str, str]) -> list[WorkerInfo]:
+async def known(db: Database, lease_s: float, fingerprints: Mapping[str, str]) -> list[WorkerInfo]:
     """Every worker that is online, and the last start of each that is not."""
     rows = await db.queries.fetch(
         """
         WITH starts AS (
             SELECT w.*, coalesce(r.jobs, 0) AS running,
                    r.jobs IS NOT NULL
-                       OR NOT stopped AND seen_at > now() - make_interval(secs => $1) AS online,
+                       OR NOT stopped AND seen_at > now() - make_interval(
+                           -- A single-job worker polls at its own pace, for up to 25 s at a time.
+                           secs => greatest($1::float8, CASE WHEN concurrency IS NULL THEN 30 ELSE 3 END)
+                       ) AS online,
                    row_number() OVER (PARTITION BY name ORDER BY seen_at DESC) AS age
             FROM towline.workers w LEFT JOIN (
                 SELECT instance, count(*) AS jobs FROM towline.running GROUP BY instance
@@ -63,7 +66,7 @@ async def known(db: Database, online_s: float, fingerprints: Mapping[str, str]) 
             SELECT key FROM jsonb_each_text(definitions) WHERE value <> $2::jsonb ->> key)
         FROM starts WHERE online OR age = 1 ORDER BY name, seen_at
         """,
-        online_s,
+        lease_s,
         msgspec.json.encode(fingerprints).decode(),
     )
     return [WorkerInfo(*row) for row in rows]

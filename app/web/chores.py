@@ -27,7 +27,7 @@ class Chores:
         self._db, self._claims, self._outcomes, self._hints = db, claims, outcomes, hints
         self._lease_s = lease_s
         self._scheduled = asyncio.Event()
-        self._reachable_since = time.monotonic()
+        self._listening_since = self._looked_at = time.monotonic()
         self._vacuumed_at_jobs = 0
         hints.on("scheduled", lambda _: self._scheduled.set())
 
@@ -49,12 +49,13 @@ class Chores:
     async def release_stale(self) -> float:
         tick_s = min(self._lease_s / 10, 1)
         patience_s = self._lease_s - tick_s  # So that a job is back within its lease, not after.
-        asked_at = time.monotonic()
         stale = await attempts.stale_attempts(self._db, patience_s, BATCH_JOBS)
-        if time.monotonic() - asked_at > self._lease_s / 2:  # Heartbeats were held up too.
-            self._reachable_since = time.monotonic()
-        # Silence proves nothing while nobody could have heard the workers.
-        if not stale or time.monotonic() - self._reachable_since < patience_s:
+        # Silence proves nothing while this process or its database could not have heard anyone.
+        now = time.monotonic()
+        if now - self._looked_at > self._lease_s / 3:
+            self._listening_since = now
+        self._looked_at = now
+        if not stale or now - self._listening_since < patience_s:
             return tick_s
         silent = [(row["job_id"], row["token"]) for row in stale if not row["overdue"]]
         await self._outcomes.release(silent, "the worker went silent")
@@ -102,7 +103,6 @@ class Chores:
                     log.warning(
                         "the chore %s failed, and will keep trying: %r", chore.__name__, error
                     )
-                self._reachable_since = time.monotonic()
                 pause_s, failing = 1, True
             await asyncio.sleep(SHORTEST_PAUSE_S)
             await wait_for(wake, pause_s - SHORTEST_PAUSE_S)

@@ -47,6 +47,7 @@ class Parked:
     claim: Claim
     poller_gone: Callable[[], bool]
     woken: "asyncio.Future[ClaimedJob | None]"
+    dismissed: bool = False
 
     def wake(self, job: ClaimedJob | None = None) -> None:
         """With a job that is now this claim's, or with none to make it look."""
@@ -69,6 +70,7 @@ class Claims:
         self.claimers: dict[int, Claim] = {}  # Since the chore last recorded them.
         self.jobs_claimed = 0
         hints.on("ready", self.wake)
+        hints.on("dismiss", self._dismiss)
 
     async def take(
         self, claim: Claim, wait_s: float, poller_gone: Callable[[], bool]
@@ -104,7 +106,7 @@ class Claims:
                 if job:
                     self.jobs_claimed += 1
                     return [job]
-                if self._closing or poller_gone():
+                if self._closing or parked.dismissed or poller_gone():
                     return []
         finally:
             line.looking -= 1
@@ -143,6 +145,13 @@ class Claims:
         for line in self._lines.values():
             while line.parked:
                 line.wake_one()
+
+    def _dismiss(self, instance: str | None) -> None:
+        """Answers a worker's parked claims. If it still wanted one, it claims again."""
+        for line in self._lines.values():
+            for parked in [one for one in line.parked if str(one.claim.instance) == instance]:
+                parked.dismissed = True
+                parked.expire()
 
     def _line_of(self, claim: Claim) -> Line:
         key = frozenset(claim.costs), None if claim.queues is None else frozenset(claim.queues)

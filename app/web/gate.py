@@ -30,7 +30,8 @@ def build_application(settings: WebSettings, routes: list[Route]) -> web.Applica
     admits: dict[object, tuple[TokenKind, ...] | None] = {}
     application = web.Application(middlewares=[_middleware(Gate(settings), admits)])
     for route in routes:
-        admits[application.router.add_route(route.method, route.path, route.handler)] = route.admits
+        for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):
+            admits[application.router.add_route(method, route.path, route.handler)] = route.admits
     return application
 
 
@@ -105,7 +106,9 @@ def _middleware(gate: Gate, admits: Mapping[object, tuple[TokenKind, ...] | None
 def _no_route(error: web.HTTPException) -> ApiError:
     if allowed := error.headers.get("Allow"):
         return ApiError(405, "wrong_method", f"this path takes {allowed}", {"Allow": allowed})
-    return ApiError(404, "not_found", "there is no such route; jobs are posted to /v1/jobs")
+    return ApiError(
+        404, "not_found", "there is no such route; check the path, which ends in no slash"
+    )
 
 
 def _as_api_error(request: web.Request, error: Exception) -> ApiError:

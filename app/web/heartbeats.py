@@ -22,7 +22,7 @@ def instance_for_name(worker: str) -> int:
 
 class Heartbeats:
     def __init__(self, db: Database, registry: Registry, outcomes: Outcomes, hints: Hints) -> None:
-        self._db, self._registry, self._outcomes = db, registry, outcomes
+        self._db, self._registry, self._outcomes, self._hints = db, registry, outcomes, hints
         self._parked: dict[asyncio.Event, str] = {}
         self._closing = False
         hints.on("stop", self._wake)
@@ -36,6 +36,8 @@ class Heartbeats:
         instance = instance_for_name(beat.worker) if beat.instance is None else beat.instance
         woken = asyncio.Event()
         self._parked[woken] = str(instance)
+        if beat.claim_failed or beat.leaving:
+            self._hints.send("dismiss", [str(instance)])
         try:
             await workers.record_heartbeat(self._db, instance, beat)
             if beat.holdings is None:

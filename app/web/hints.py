@@ -19,7 +19,8 @@ log = logging.getLogger("towline.web")
 
 # ready: jobs of the named type can be claimed. scheduled: a job has been put off until later.
 # ended: some job has finished. stop: the named worker instance holds a job that it must stop.
-Topic = Literal["ready", "scheduled", "ended", "stop"]
+# dismiss: the named worker instance may have given up on its parked claims.
+Topic = Literal["ready", "scheduled", "ended", "stop", "dismiss"]
 Hint = tuple[Topic, str | None]  # None stands for any name.
 COALESCE_S = 0.01
 

@@ -5,10 +5,10 @@ from msgspec import Raw, Struct
 from app.errors import did_you_mean
 from app.jobs.payload_fields import BadPayload
 from app.jobs.registry import Registry
-from app.limits import Limits, OverLimit
+from app.limits import MIB, Limits, OverLimit
 from app.protocol import NULL
 from app.queue.enqueue import JobRow
-from app.web.http import ApiError, invalid
+from app.web.http import ApiError, Shape, invalid
 from app.wire import DEFAULT_PRIORITY, DEFAULT_QUEUE, NewJob
 
 
@@ -21,6 +21,17 @@ class PostedJob(NewJob, gc=False):
 
 class PostedBatch(Struct, forbid_unknown_fields=True):
     jobs: list[PostedJob]
+
+
+class _Unread(Struct, gc=False):
+    pass
+
+
+class _CountedBatch(Struct):
+    jobs: list[_Unread] = []
+
+
+_BATCH, _COUNTED_BATCH = Shape(PostedBatch), Shape(_CountedBatch)
 
 
 def unknown_type(field: str, name: str, registry: Registry) -> ApiError:
@@ -63,14 +74,11 @@ def check_job(job: PostedJob, registry: Registry, limits: Limits) -> JobRow:
     )
 
 
-def check_batch(batch: PostedBatch, registry: Registry, limits: Limits) -> list[JobRow]:
-    if len(batch.jobs) > limits.batch_jobs:
-        raise ApiError(
-            413,
-            "too_large",
-            f"jobs has {len(batch.jobs):,} entries, over the limit of {limits.batch_jobs:,}; "
-            "split the batch, or raise MAX_BATCH_JOBS on the web",
-        )
+def check_batch(text: str, registry: Registry, limits: Limits) -> list[JobRow]:
+    if len(text) > MIB:  # Millions of tiny jobs would take much memory to decode.
+        _check_count(len(_COUNTED_BATCH.of_json(text).jobs), limits)
+    batch = _BATCH.of_json(text)
+    _check_count(len(batch.jobs), limits)
     rows: list[JobRow] = []
     try:
         for job in batch.jobs:
@@ -79,3 +87,13 @@ def check_batch(batch: PostedBatch, registry: Registry, limits: Limits) -> list[
         error.args = (f"jobs[{len(rows)}].{error}",)
         raise
     return rows
+
+
+def _check_count(jobs: int, limits: Limits) -> None:
+    if jobs > limits.batch_jobs:
+        raise ApiError(
+            413,
+            "too_large",
+            f"jobs has {jobs:,} entries, over the limit of {limits.batch_jobs:,}; "
+            "split the batch, or raise MAX_BATCH_JOBS on the web",
+        )

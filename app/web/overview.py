@@ -6,14 +6,14 @@ from datetime import UTC, datetime
 from app.jobs.registry import Registry
 from app.queue import jobs, pauses, workers
 from app.queue.database import Database
-from app.wire import MAX_WAIT_S, JobSummary, Pause, Stats, WorkerInfo
+from app.wire import JobSummary, Pause, Stats, WorkerInfo
 
 
 class Overview:
     def __init__(self, db: Database, registry: Registry, lease_s: float) -> None:
         self._db = db
         self._fingerprints = {name: job_type.fingerprint for name, job_type in registry.items()}
-        self._online_s = max(lease_s, MAX_WAIT_S + 5)  # An idle worker shows once for each poll.
+        self._lease_s = lease_s
 
     async def stats(self) -> Stats:
         return Stats(await jobs.counts(self._db), await self.paused(), await self._workers())
@@ -28,7 +28,7 @@ class Overview:
                 job.waiting_for = _waiting_for(job, paused, known)
 
     async def _workers(self) -> list[WorkerInfo]:
-        return await workers.known(self._db, self._online_s, self._fingerprints)
+        return await workers.known(self._db, self._lease_s, self._fingerprints)
 
 
 def _waiting_for(

@@ -17,7 +17,7 @@ from app.web.gate import Route
 from app.web.hints import Hints
 from app.web.http import ENVELOPE_BYTES, ApiError, Shape, answer, invalid, read_text
 from app.web.intake import Intake, KeyBusy, Receipt
-from app.web.new_jobs import PostedBatch, PostedJob, check_batch, check_job, unknown_type
+from app.web.new_jobs import PostedJob, check_batch, check_job, unknown_type
 from app.web.overview import Overview
 from app.wire import ENDED, Accepted, AcceptedBatch, Job, JobPage, Name, Pause, Status
 
@@ -42,7 +42,7 @@ class _ListQuery(Struct, forbid_unknown_fields=True):
     ] = _LARGEST_ID
 
 
-_JOB, _BATCH, _PAUSE = Shape(PostedJob), Shape(PostedBatch), Shape(Pause)
+_JOB, _PAUSE = Shape(PostedJob), Shape(Pause)
 _JOB_QUERY, _LIST_QUERY = Shape(_JobQuery), Shape(_ListQuery)
 
 
@@ -80,7 +80,7 @@ class ProducerRoutes:
 
     async def enqueue_batch(self, request: web.Request) -> web.Response:
         text = await read_text(request, self.limits.batch_bytes, "MAX_BATCH_BYTES")
-        rows = check_batch(_BATCH.of_json(text), self.registry, self.limits)
+        rows = check_batch(text, self.registry, self.limits)
         return answer(AcceptedBatch((await self._accept(rows, len(text))).ids), 202)
 
     async def show(self, request: web.Request) -> web.Response:

@@ -7,6 +7,7 @@ import ssl
 from collections.abc import AsyncIterator
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from app.errors import StartupError
 from app.jobs.registry import Registry
@@ -30,6 +31,12 @@ from app.web.worker_routes import WorkerRoutes
 
 log = logging.getLogger("towline.web")
 FINISH_REQUESTS_S = 10
+
+# A client that speaks broken HTTP gets a 400. It should not also get a traceback in our log.
+_http_log = logging.getLogger("towline.http")
+_http_log.addFilter(
+    lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
+)
 
 
 @contextlib.asynccontextmanager
@@ -89,7 +96,9 @@ async def _database_url(settings: WebSettings) -> AsyncIterator[str]:
 async def _listening(
     application: web.Application, settings: WebSettings, tls: ssl.SSLContext | None
 ) -> AsyncIterator[str]:
-    runner = web.AppRunner(application, access_log=None, shutdown_timeout=FINISH_REQUESTS_S)
+    runner = web.AppRunner(
+        application, access_log=None, logger=_http_log, shutdown_timeout=FINISH_REQUESTS_S
+    )
     await runner.setup()
     try:
         site = web.TCPSite(runner, settings.host, settings.port, ssl_context=tls, backlog=2048)

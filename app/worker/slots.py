@@ -33,7 +33,9 @@ class Slot:
     __slots__ = ("deadline", "job", "started", "stopped_as", "task", "timer", "timer_at")
 
     def __init__(self) -> None:
-        self.task = asyncio.current_task()
+        task = asyncio.current_task()
+        assert task
+        self.task = task
         self.job: ClaimedJob | None = None
         self.started = self.deadline = 0.0
         self.stopped_as: Report | None = None
@@ -57,7 +59,6 @@ class Slot:
         self.timer, self.timer_at = None, float("inf")
 
     def _cancel(self) -> None:
-        assert self.task
         self.task.cancel()
         self.deadline = time.monotonic() + _CANCEL_AGAIN_S  # A handler may swallow it.
         self.set_timer(self.deadline)
@@ -196,8 +197,8 @@ class Slots:
                 slot.job = None
                 if slot.stopped_as:
                     report, slot.stopped_as = slot.stopped_as, None
-                    while slot.task and slot.task.uncancel():
-                        pass
+                while slot.task.cancelling():  # The next job starts with a clean slate.
+                    slot.task.uncancel()
                 self._reporter.add(report)
                 self.changed.set()
 

@@ -134,7 +134,7 @@ class Worker:
 
     async def _beat_forever(self) -> None:
         """Beats while jobs are held. An idle worker has no lease to keep: its claim shows it."""
-        delays = reconnect_delays(self._beat_every_s)
+        delays = reconnect_delays(10)
         while True:
             await wait_for(self._busy, self._beat_every_s / 2)
             await asyncio.sleep(FIRST_BEAT_AFTER_S)
@@ -146,14 +146,17 @@ class Worker:
             self._claim_failed.clear()
             try:
                 # A failed claim may have stranded jobs, which only a fresh heartbeat frees.
-                await first_of(self._beat(wait_s=self._beat_every_s), self._claim_failed.wait())
-                delays = reconnect_delays(self._beat_every_s / 2)
+                beat = self._beat(wait_s=self._beat_every_s, claim_failed=in_doubt)
+                await first_of(beat, self._claim_failed.wait())
+                delays = reconnect_delays(10)
             except LinkDown:
                 if in_doubt:
                     self._claim_failed.set()
-                await asyncio.sleep(next(delays))
+                await asyncio.sleep(min(next(delays), self._beat_every_s / 2))
 
-    async def _beat(self, wait_s: float = 0, leaving: bool = False) -> None:
+    async def _beat(
+        self, *, wait_s: float = 0, claim_failed: bool = False, leaving: bool = False
+    ) -> None:
         settings, claimer = self._settings, self._claimer
         beat = Heartbeat(
             settings.worker_name,
@@ -166,6 +169,7 @@ class Worker:
             definitions={name: job_type.fingerprint for name, job_type in self._types.items()},
             queues=list(settings.worker_queues) or None,
             concurrency=settings.worker_concurrency,
+            claim_failed=claim_failed,
             leaving=leaving,
             wait=wait_s,
         )
@@ -175,4 +179,5 @@ class Worker:
         self._beat_every_s = claimer.wait_s = min(answer.lease / 3, MAX_WAIT_S)
         self._runner.limits = answer.limits
         if answer.stop:
+            self._reporter.forget(set(answer.stop))
             self._slots.stop(set(answer.stop))

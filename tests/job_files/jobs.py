@@ -1,4 +1,5 @@
 import asyncio
+import contextvars
 import os
 import sys
 import time
@@ -117,3 +118,31 @@ def blocking(ctx, payload):
     while time.monotonic() < until:
         pass
     return {"pid": os.getpid(), "environment": dict(os.environ), "job_id": ctx.job_id}
+
+
+TENANT = contextvars.ContextVar("tenant", default=None)
+
+
+@job("tenant")
+async def tenant(ctx, payload):
+    before = TENANT.get()
+    TENANT.set(payload)
+    await asyncio.sleep(0)
+    return [before, TENANT.get()]
+
+
+@job("together", max_attempts=1)
+async def together(ctx, payload):
+    programs = [ctx.run("sh", "-c", script) for script in payload["scripts"]]
+    if payload["how"] == "gather":
+        await asyncio.gather(*programs)
+    else:
+        async with asyncio.TaskGroup() as group:
+            for running in programs:
+                group.create_task(running)
+
+
+@job("thread")
+async def thread(ctx, payload):
+    Path(payload).write_text(str(int("WORKER_TOKEN" in os.environ)))
+    await asyncio.to_thread(time.sleep, 600)

@@ -1,4 +1,6 @@
 import re
+import tempfile
+from pathlib import Path
 
 import pytest
 from support import JOB_FILES, ROOT
@@ -39,6 +41,7 @@ def load(folder, **files):
         ('[jobs.a]\nrun = ["{payload.x}"]\nparams = { x = "ls" }', "may not choose the program"),
         ('[jobs.a]\nrun = ["ls"]\nparams = { x = "(" }', "params.x must be a regular expression"),
         ('[jobs.a]\nparams = { x = "\\d" }', "line 2.*single quotes"),
+        ('[jobs.a]\nrun = ["ls", "{x}"]\nparams = { x = "a" }', "write exactly {payload.x}"),
         ('[jobs.a]\nrun = ["cat", "{in.source}"]', "jobs carry no files"),
         ('[jobs.text.upper]\nrun = ["ls"]', r'needs quotes: \[jobs."text.upper"\]'),
         ("[jobs.legacy.export]", r'needs quotes: \[jobs."legacy.export"\]'),
@@ -89,8 +92,8 @@ def test_toml_overrides_only_the_options_that_it_names(tmp_path):
 
 def test_jobs_imported_from_a_neighbour_are_found_on_every_load(tmp_path):
     (tmp_path / "towline_test_neighbour.py").write_text(f'{HEAD}@job("a")\n{HANDLER}')
-    for _ in range(2):
-        assert "a" in load(tmp_path, jobs_py="import towline_test_neighbour")
+    for name in ("one_py", "other_py", "one_py"):
+        assert "a" in load(tmp_path, **{name: "import towline_test_neighbour"})
 
 
 def test_a_fingerprint_follows_the_definition_not_how_it_was_saved(tmp_path):
@@ -98,7 +101,7 @@ def test_a_fingerprint_follows_the_definition_not_how_it_was_saved(tmp_path):
         toml = f'[jobs.t]\nrun = ["{program}"]\n'
         python = f'{HEAD}@job("p")\nasync def f(ctx, payload): {body}\n'
         toml, python = (prefix + text.replace("\n", newline) for text in (toml, python))
-        types = load(tmp_path, jobs_toml=toml, jobs_py=python)
+        types = load(Path(tempfile.mkdtemp(dir=tmp_path)), jobs_toml=toml, jobs_py=python)
         return types["t"].fingerprint, types["p"].fingerprint
 
     plain = fingerprints()

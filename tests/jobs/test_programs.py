@@ -171,3 +171,13 @@ async def test_programs_leave_no_descriptor_open_however_they_end(both):
             await each_way()
         assert pipes() == before
         assert "sleep" not in [child.name() for child in psutil.Process().children(recursive=True)]
+
+
+async def test_a_script_saved_with_windows_line_endings_says_so(both, tmp_path):
+    (tmp_path / "script").write_bytes(b"#!/bin/sh\r\necho hi\r\n")
+    (tmp_path / "script").chmod(0o755)
+    (tmp_path / "jobs.toml").write_text('[jobs.a]\nrun = ["./script"]\nmax_attempts = 1')
+    async with both(tmp_path / "jobs.toml") as client:
+        error = (await run(client, "a")).error
+    assert error.startswith("script could not start")
+    assert "Unix line endings" in error

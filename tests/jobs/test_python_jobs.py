@@ -132,3 +132,43 @@ async def test_a_busy_def_handler_does_not_starve_the_heartbeats(both):
     async with both(lease_seconds=1) as client:
         job = await run(client, "blocking", {"spin": 2.5})
     assert [attempt.outcome for attempt in job.history] == ["done"]
+
+
+async def test_context_variables_do_not_pass_from_one_job_to_the_next(both):
+    async with both(worker_concurrency=1) as client:
+        ids = await client.enqueue_many(NewJob("tenant", n) for n in range(20))
+        results = [(await client.wait(job_id)).result for job_id in ids]
+    assert results == [[None, n] for n in range(20)]
+
+
+@pytest.mark.parametrize("how", ["gather", "task group"])
+async def test_when_one_of_two_programs_fails_the_other_ends_with_the_job(
+    both, tmp_path, caplog, how
+):
+    scripts = [
+        f"echo $$ > {tmp_path}/pid; sleep 600",
+        f"until [ -s {tmp_path}/pid ]; do sleep 0.01; done; echo the reason; exit 2",
+    ]
+    async with both() as client:
+        job = await run(client, "together", {"scripts": scripts, "how": how})
+        assert not alive(*await pids_in(tmp_path / "pid"))
+    assert job.error == "ProgramFailed: 2"
+    assert "the reason" in caplog.text
+
+
+async def test_a_job_file_is_an_ordinary_module(both, tmp_path, monkeypatch, capfd):
+    (tmp_path / "ordinary_jobs.py").write_text(
+        "import logging, multiprocessing\nfrom app.jobs import job\n"
+        "def double(n): return 2 * n\n"
+        '@job("here")\nasync def here(ctx, n): return double(n)\n'
+        '@job("pool")\ndef pool(ctx, numbers):\n'
+        '    logging.getLogger(__name__).info("a line for the log")\n'
+        '    with multiprocessing.get_context("spawn").Pool(1) as workers:\n'
+        "        return workers.map(double, numbers)\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr("ordinary_jobs.double", lambda n: "patched")
+    async with both(tmp_path / "ordinary_jobs.py") as client:
+        assert (await run(client, "here", 1)).result == "patched"
+        assert (await run(client, "pool", [1, 2])).result == [2, 4]
+    assert "INFO a line for the log" in capfd.readouterr().err

@@ -75,3 +75,9 @@ async def test_folding_the_tallies_keeps_the_counts(db, sql):
     assert await sql.fetchval("SELECT count(*) FROM towline.tallies") <= 2
     counts = await jobs.counts(db)
     assert (counts["cancelled"], counts["queued"]) == (149, 1)
+
+
+async def test_cancel_ends_for_a_job_whose_state_was_deleted_by_hand(db, sql):
+    (job_id,) = await add(db, row())
+    await sql.execute("DELETE FROM towline.ready")
+    assert (await asyncio.wait_for(jobs.cancel(db, job_id), 10))["status"] == "cancelled"

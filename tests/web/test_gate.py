@@ -2,7 +2,7 @@ import ssl
 
 import pytest
 import trustme
-from support import API_TOKEN, WORKER_TOKEN
+from support import API_TOKEN, WORKER_TOKEN, http
 
 from app.errors import StartupError
 
@@ -30,6 +30,11 @@ async def test_each_route_admits_its_own_kind_of_token_only(start_web):
                 assert await status(web, *route, token=other) == 403, route
 
 
+async def test_head_needs_a_token_as_get_does(start_web):
+    async with start_web() as web:
+        assert (await http(web.url, "HEAD", "/v1/stats", token="")).status == 401
+
+
 async def test_the_admin_token_may_pause_but_not_read_jobs(start_web):
     async with start_web(admin_token="admin") as web:
         assert (await web.post("/v1/pause", {"queue": "q"}, token="admin")).status == 200
@@ -48,7 +53,8 @@ async def test_plain_http_gets_426_before_its_token_is_looked_at(start_web):
         for route in PRODUCER_ROUTES + WORKER_ROUTES:
             assert await status(web, *route) == await status(web, *route, token="wrong") == 426
         for path in ("/healthz", "/readyz"):
-            assert (await web.get(path, token="")).status == 200
+            for method in ("GET", "HEAD"):
+                assert (await http(web.url, method, path, token="")).status == 200
 
 
 @pytest.mark.parametrize(

@@ -133,7 +133,7 @@ async def test_parked_claims_hold_no_connection_and_wake_only_as_needed(start_we
         parked = await asyncio.gather(*(start_parked(web) for _ in range(50)))
         await (await web.park(sql, wait=1.5))
         busy = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
-        assert await sql.fetchval(busy) <= 14  # Both pools, the listener and ours.
+        assert await sql.fetchval(busy) <= 16  # The pools, the listener and ours.
         looks.clear()
         await web.client.enqueue_many([NewJob("external")] * 3)
         served = []

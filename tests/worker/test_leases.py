@@ -2,11 +2,13 @@
 
 import asyncio
 import signal
+import socket
 
 import aiohttp.web
 import pytest
 from support import alive, becomes, pids_in, relay, run, until, working
 
+from app import transport
 from app.client import NewJob
 from app.errors import StartupError
 
@@ -149,3 +151,64 @@ async def test_a_worker_goes_through_the_offices_proxy_but_not_for_loopback(star
                 assert (await run(web.client, "noop")).status == "done"
         async with working(web.url):
             assert (await run(web.client, "noop")).status == "done"
+
+
+@pytest.mark.parametrize("why", ["the worker stops", "the proxy gives up"])
+async def test_a_claim_that_a_proxy_keeps_open_after_its_worker_has_gone_is_dismissed(
+    start_web, why
+):
+    upstream = []
+
+    async def keep_open(path, body, forward):
+        if path != "/worker/claims" or upstream:
+            return await forward()
+        upstream.append(asyncio.create_task(forward()))
+        await asyncio.sleep(60 if why == "the worker stops" else 0.2)
+        return aiohttp.web.Response(status=504)
+
+    async with start_web() as web, relay(web.url, keep_open) as url:
+        async with working(url):
+            await until(lambda: upstream)
+            await asyncio.sleep(0.1)
+            if why == "the proxy gives up":
+                await asyncio.wait_for(upstream[0], 10)
+        assert (await asyncio.wait_for(upstream[0], 10)).body == b"[]"
+
+
+async def test_a_report_that_cannot_get_through_holds_up_no_other(start_web):
+    refusals = []
+
+    async def firewall(path, body, forward):
+        if b"suspicious" not in body:
+            return await forward()
+        refusals.append(path)
+        return aiohttp.web.Response(status=403)
+
+    async with start_web() as web, relay(web.url, firewall) as url, working(url) as worker:
+        ids = await web.client.enqueue_many(NewJob("echo", n) for n in ("suspicious", *range(9)))
+        assert [(await web.client.wait(n, timeout=20)).status for n in ids[1:]] == ["done"] * 9
+        assert (await web.client.get(ids[0])).status == "running"  # Kept, not made a failure.
+        await web.client.cancel(ids[0])
+        await until(worker._holds_nothing)
+
+
+async def test_an_upload_that_nobody_reads_has_a_deadline(monkeypatch):
+    monkeypatch.setattr(transport, "SLOWEST_LINK_BYTES_PER_S", 10**9)
+    with socket.create_server(("127.0.0.1", 0)) as deaf:
+        link = transport.Transport(f"http://127.0.0.1:{deaf.getsockname()[1]}", "token")
+        sending = asyncio.create_task(link.request("POST", "/", "x" * 30_000_000, silence_s=0.2))
+        await asyncio.wait([sending], timeout=10)
+        await link.close()
+    assert isinstance(sending.exception(), TimeoutError)
+
+
+async def test_a_web_that_was_frozen_takes_nothing_from_its_workers(processes, tmp_path):
+    web = await processes.web(lease_seconds=1.5)
+    await processes.worker(web.url)
+    job_id = await web.client.enqueue("gate", {"file": f"{tmp_path}/gate"})
+    for signal_number in (signal.SIGSTOP, signal.SIGCONT):
+        await asyncio.sleep(2)
+        web.process.process.send_signal(signal_number)
+    await asyncio.sleep(0.5)
+    (tmp_path / "gate").touch()
+    assert outcomes(await web.client.wait(job_id)) == ["done"]

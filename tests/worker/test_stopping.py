@@ -61,3 +61,11 @@ async def test_stopping_in_the_midst_of_a_backlog_strands_and_doubles_nothing(st
             counts, runs = (await web.client.stats()).jobs, await pids_in(file)
             assert (counts["running"], counts["done"]) == (0, len(runs))
             assert len(set(runs)) == len(runs)
+
+
+async def test_a_handlers_thread_does_not_keep_the_worker_alive(processes, tmp_path):
+    web = await processes.web()
+    worker = await processes.worker(web.url, worker_grace_seconds=0)
+    await web.client.enqueue("thread", f"{tmp_path}/sees_token")
+    assert await pids_in(tmp_path / "sees_token") == [0]
+    assert await worker.exit_code(signal.SIGTERM) == 0

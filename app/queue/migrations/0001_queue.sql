@@ -525,9 +525,12 @@ BEGIN
         EXIT WHEN FOUND;
         DELETE FROM towline.running WHERE job_id = id RETURNING * INTO live;
         EXIT WHEN FOUND;
+        -- In no table within one snapshot: someone has deleted its state by hand.
+        EXIT WHEN (SELECT s.attempts IS NULL FROM towline.job_status s WHERE s.id = cancel.id);
     END LOOP;
     INSERT INTO towline.finished
-    VALUES (id, live.token, live.started_at, now(), live.attempt, 'cancelled', live.worker);
+    VALUES (id, live.token, live.started_at, now(), coalesce(live.attempt, 0), 'cancelled',
+            live.worker);
     status := 'cancelled';
     instance := live.instance;
 END $$;
