@@ -54,8 +54,9 @@ async def known(db: Database, lease_s: float, fingerprints: Mapping[str, str]) -
             SELECT w.*, coalesce(r.jobs, 0) AS running,
                    r.jobs IS NOT NULL
                        OR NOT stopped AND seen_at > now() - make_interval(
-                           -- A single-job worker polls at its own pace, for up to 25 s at a time.
-                           secs => greatest($1::float8, CASE WHEN concurrency IS NULL THEN 30 ELSE 3 END)
+                           -- A single-job worker may poll for 25 s, whatever the lease.
+                           secs => greatest(
+                               $1::float8, CASE WHEN concurrency IS NULL THEN 30 ELSE 3 END)
                        ) AS online,
                    row_number() OVER (PARTITION BY name ORDER BY seen_at DESC) AS age
             FROM towline.workers w LEFT JOIN (

@@ -13,7 +13,7 @@ from app.queue.migrate import MIGRATIONS
 DESCRIBE = """
     SELECT format('%s %s %s', relname, relkind, reloptions) FROM pg_class
     WHERE relnamespace = 'towline'::regnamespace
-    UNION ALL SELECT format('%s.%s #%s %s %s %s %s', relname, attname, attnum,
+    UNION ALL SELECT format('%s.%s #%s %s %s %s %s %s', relname, attname, attnum, attcompression,
         format_type(atttypid, atttypmod), attnotnull, attcollation, pg_get_expr(adbin, adrelid))
     FROM pg_attribute JOIN pg_class c ON c.oid = attrelid
     LEFT JOIN pg_attrdef ON (adrelid, adnum) = (attrelid, attnum)

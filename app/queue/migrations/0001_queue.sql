@@ -79,6 +79,14 @@ CREATE TABLE towline.finished (
 );
 CREATE INDEX finished_badly ON towline.finished (status, job_id) WHERE status <> 'done';
 
+-- Postgres's default compression is most of the cost of storing a large payload or result.
+DO $$
+BEGIN
+    ALTER TABLE towline.jobs ALTER payload SET COMPRESSION lz4;
+    ALTER TABLE towline.finished ALTER result SET COMPRESSION lz4;
+EXCEPTION WHEN feature_not_supported THEN -- This server was built without lz4.
+END $$;
+
 -- Attempts after which their job went back to the queue.
 CREATE TABLE towline.past_attempts (
     job_id bigint NOT NULL,
