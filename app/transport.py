@@ -15,6 +15,7 @@ from app.wire import ErrorBody
 
 CONNECT_TIMEOUT_S = 10
 SLOWEST_LINK_BYTES_PER_S = 10_000
+_FITS_A_SOCKET_BYTES = 8192
 _encode = msgspec.json.Encoder().encode
 
 
@@ -57,7 +58,7 @@ class Transport:
         data = b"" if body is None else _encode(body)
         # aiohttp's own read timeout starts only once the body is sent, which may be never.
         patience_s = silence_s + len(data) / SLOWEST_LINK_BYTES_PER_S
-        async with asyncio.timeout(patience_s):
+        async with asyncio.timeout(patience_s if len(data) > _FITS_A_SOCKET_BYTES else None):
             response = await self._session.request(
                 method,
                 self.base_url + path,

@@ -67,7 +67,7 @@ class Context(_JobFacts):
         if path is None:
             raise FileNotFoundError(f"{program} is not installed; list it in the job's `requires`")
         argv = [*job_type.launcher, path, *(os.fspath(part) for part in arguments)]
-        if any("\0" in argument for argument in argv):
+        if "\0" in "".join(argv):
             raise JobError("a program's argument cannot hold NUL; pass it on stdin", fatal=True)
         callers.append(caller)
         try:

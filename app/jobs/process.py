@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 from collections.abc import Mapping, Sequence
@@ -58,6 +59,11 @@ def keep_inherited_descriptors_to_ourselves() -> None:
         if descriptor > 2:
             with contextlib.suppress(OSError):  # The listing's own is closed by now.
                 os.set_inheritable(descriptor, False)
+
+
+@functools.cache
+def _dev_null() -> int:
+    return os.open(os.devnull, os.O_RDONLY)
 
 
 class ProcessGroup:
@@ -133,7 +139,7 @@ async def run_program(
         group = await ProcessGroup.start(
             argv,
             watchdog,
-            stdin=pipes[-1].theirs if stdin else asyncio.subprocess.DEVNULL,
+            stdin=pipes[-1].theirs if stdin else _dev_null(),
             stdout=out.theirs,
             stderr=err.theirs,
             env=env,

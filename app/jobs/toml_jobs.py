@@ -72,9 +72,10 @@ def read_table(name: str, table: dict[str, Any], file: Path) -> JobType:
     _check_placeholders(program, where)
 
     async def run(ctx: Context, payload: Raw) -> object:
-        values = ctx._job_type.fields.read(payload)
-        argv = [fill(argument, values) for argument in program.run] if values else program.run
-        done = await ctx.run(*argv, stdin=fill(program.stdin, values))
+        argv, stdin = program.run, program.stdin
+        if values := ctx._job_type.fields.read(payload):
+            argv, stdin = [fill(argument, values) for argument in argv], fill(stdin, values)
+        done = await ctx.run(*argv, stdin=stdin)
         if program.result == "text":
             return {"stdout": done.stdout}
         try:

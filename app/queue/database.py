@@ -34,6 +34,7 @@ STATEMENT_TIMEOUT_S = 30
 class Database:
     """Separate pools, so that a slow listing cannot hold up an enqueue or a heartbeat."""
 
+    inserts: "asyncpg.Pool[asyncpg.Record]"  # For new jobs, which then find their statements warm.
     functions: "asyncpg.Pool[asyncpg.Record]"  # For schema.sql's functions, which pin their plans.
     queries: "asyncpg.Pool[asyncpg.Record]"  # Plans each statement for the tables as they are now.
     scans: "asyncpg.Pool[asyncpg.Record]"  # The same, for what takes longer as the tables grow.
@@ -68,16 +69,16 @@ async def open_database(url: str, *, pooled: bool = False) -> AsyncIterator[Data
     options |= {"connect": _connect, "reset": _keep_as_is}
     cached: dict[str, Any] = options | {"statement_cache_size": 0 if pooled else 100}
     database = Database(
-        await asyncpg.create_pool(url, max_size=8, **cached),
+        await asyncpg.create_pool(url, max_size=4, **cached),
+        await asyncpg.create_pool(url, max_size=6, **cached),
         await asyncpg.create_pool(url, max_size=3, **options),
         await asyncpg.create_pool(url, max_size=3, **options),
     )
     try:
         yield database
     finally:
-        database.functions.terminate()
-        database.queries.terminate()
-        database.scans.terminate()
+        for pool in vars(database).values():
+            pool.terminate()
 
 
 async def _prepare(url: str, options: dict[str, Any]) -> None:

@@ -41,7 +41,7 @@ async def enqueue(db: Database, jobs: Sequence[JobRow]) -> Stored:
     # Most columns hold one value throughout, and asyncpg is slow to encode an array's elements.
     always = [one[:1] if one.count(one[0]) == len(one) else one for one in columns[:5]]
     optional = [one if any(one) else None for one in columns[5:10]]
-    row = await db.functions.fetchrow(
+    row = await db.inserts.fetchrow(
         "SELECT * FROM towline.enqueue($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
         *always,
         *optional,

@@ -10,7 +10,7 @@ from app.protocol import Report
 from app.queue import attempts, upkeep, workers
 from app.queue.database import DATABASE_ERRORS, Database
 from app.tasks import wait_for
-from app.web.claims import Claims
+from app.web.claims import POLL_EVERY_S, Claims
 from app.web.hints import Hints
 from app.web.outcomes import Outcomes
 
@@ -29,6 +29,7 @@ class Chores:
         self._scheduled = asyncio.Event()
         self._listening_since = self._looked_at = time.monotonic()
         self._vacuumed_at_jobs = 0
+        self._recorded: dict[int, float] = {}  # When each worker instance last was.
         hints.on("scheduled", lambda _: self._scheduled.set())
 
     def loops(self) -> dict[str, Coroutine[Any, Any, None]]:
@@ -44,10 +45,10 @@ class Chores:
         """Makes delayed jobs and retries claimable when their time comes."""
         types, next_due_s = await upkeep.promote(self._db, BATCH_JOBS)
         self._hints.send("ready", types)
-        return 1 if next_due_s is None else min(next_due_s, 1)
+        return POLL_EVERY_S if next_due_s is None else min(next_due_s, POLL_EVERY_S)
 
     async def release_stale(self) -> float:
-        tick_s = min(self._lease_s / 10, 1)
+        tick_s = self._lease_s / 20
         patience_s = self._lease_s - tick_s  # So that a job is back within its lease, not after.
         stale = await attempts.stale_attempts(self._db, patience_s, BATCH_JOBS)
         # Silence proves nothing while this process or its database could not have heard anyone.
@@ -69,10 +70,13 @@ class Chores:
 
     async def record_claimers(self) -> float:
         """A claim shows that its worker is there. Writing that here keeps it off the hot path."""
-        claimers, self._claims.claimers = self._claims.claimers, {}
-        if claimers:
-            await workers.record_claimers(self._db, claimers.values())
-        return 1
+        now, claimers = time.monotonic(), self._claims.claimers
+        lately = now - self._lease_s / 10
+        self._recorded = {one: at for one, at in self._recorded.items() if at > lately}
+        if due := [claimers.pop(one) for one in claimers.keys() - self._recorded]:
+            await workers.record_claimers(self._db, due)
+            self._recorded |= {claim.instance: now for claim in due}
+        return 0.25
 
     async def vacuum(self) -> float:
         """Claims step over dead index entries, and autovacuum looks only once a minute."""

@@ -1,7 +1,7 @@
 """Claims that wait for work. A parked claim holds a future, and no database connection."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 from app.protocol import ClaimedJob
@@ -73,7 +73,11 @@ class Claims:
         hints.on("dismiss", self._dismiss)
 
     async def take(
-        self, claim: Claim, wait_s: float, poller_gone: Callable[[], bool]
+        self,
+        claim: Claim,
+        wait_s: float,
+        poller_gone: Callable[[], bool],
+        before_parking: Callable[[], Awaitable[object]] | None = None,
     ) -> list[ClaimedJob]:
         loop = asyncio.get_running_loop()
         deadline = loop.time() + wait_s
@@ -93,6 +97,8 @@ class Claims:
                     if line.hints != hints:
                         line.wake_one()
                     return []
+                if before_parking:
+                    await before_parking()
                 if line.hints != hints:
                     continue  # Work arrived after our snapshot, and found nobody parked.
                 parked = Parked(line, claim, poller_gone, loop.create_future())

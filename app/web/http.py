@@ -1,7 +1,8 @@
 """Reading requests and writing answers. Handlers return data or raise ApiError."""
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -37,6 +38,31 @@ def invalid(message: str) -> ApiError:
 
 def answer(body: object, status: int = 200) -> web.Response:
     return web.Response(body=_encode(body), status=status, headers=_JSON)
+
+
+class LateAnswer:
+    """A 200 whose headers may go ahead, so both ends have less to do once its body is known."""
+
+    def __init__(self, request: web.Request) -> None:
+        self._request = request
+        self._stream = web.StreamResponse(headers=_JSON)
+
+    async def send_headers(self) -> None:
+        await self._stream.prepare(self._request)
+
+    async def of(self, body: Awaitable[object]) -> web.StreamResponse:
+        try:
+            value = await body
+        except Exception:
+            # It is too late for an error's status. A broken answer tells the client as much.
+            if self._stream.prepared and self._request.transport:
+                self._request.transport.close()
+            raise
+        if not self._stream.prepared:
+            return answer(value)
+        with contextlib.suppress(ConnectionError):
+            await self._stream.write_eof(_encode(value))
+        return self._stream
 
 
 async def read_text(request: web.Request, max_bytes: int = MIB, setting: str = "") -> str:

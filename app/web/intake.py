@@ -107,7 +107,7 @@ class Intake:
     async def _store(self, jobs: list[JobRow]) -> Stored:
         if len(jobs) == 1 and (parked := self._claims.reserve(jobs[0])):
             try:
-                async with self._db.functions.acquire() as connection:
+                async with self._db.inserts.acquire() as connection:
                     if claimed := await hand_off(connection, jobs[0], parked.claim):
                         parked.wake(claimed)  # Before the connection's release, which takes time.
                         return Stored([claimed.job_id], [])

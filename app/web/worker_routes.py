@@ -1,6 +1,7 @@
 """The routes under /worker. The single-job ones are adapters over the batch protocol."""
 
 import re
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -25,7 +26,7 @@ from app.queue.attempts import Claim
 from app.web.claims import Claims
 from app.web.gate import Route
 from app.web.heartbeats import Heartbeats, instance_for_name
-from app.web.http import ENVELOPE_BYTES, ApiError, Shape, answer, read_text
+from app.web.http import ENVELOPE_BYTES, ApiError, LateAnswer, Shape, answer, read_text
 from app.web.new_jobs import unknown_type
 from app.web.outcomes import Outcomes
 from app.wire import MAX_WAIT_S, Name
@@ -75,7 +76,7 @@ class WorkerRoutes:
         }
         return [Route("POST", path, call, ("WORKER_TOKEN",)) for path, call in handlers.items()]
 
-    async def claim_batch(self, request: web.Request) -> web.Response:
+    async def claim_batch(self, request: web.Request) -> web.StreamResponse:
         ask = _CLAIM.of_json(await read_text(request))
         _check_version(ask.protocol)
         claim = Claim(
@@ -87,7 +88,8 @@ class WorkerRoutes:
             ask.budget,
             protocol.MAX_CLAIM_JOBS,
         )
-        return answer(await self._take(request, claim, ask.wait))
+        late = LateAnswer(request)
+        return await late.of(self._take(request, claim, ask.wait, late.send_headers))
 
     async def report_batch(self, request: web.Request) -> web.Response:
         max_bytes = max(self.limits.batch_bytes, self.limits.payload_bytes + ENVELOPE_BYTES)
@@ -139,11 +141,17 @@ class WorkerRoutes:
             Report(*_attempt_id(request), "failed", error=failure.error, fatal=failure.fatal)
         )
 
-    async def _take(self, request: web.Request, claim: Claim, wait_s: float) -> list[ClaimedJob]:
+    async def _take(
+        self,
+        request: web.Request,
+        claim: Claim,
+        wait_s: float,
+        before_parking: Callable[[], Awaitable[None]] | None = None,
+    ) -> list[ClaimedJob]:
         def poller_gone() -> bool:
             return request.transport is None or request.transport.is_closing()
 
-        jobs = await self.claims.take(claim, min(wait_s, MAX_WAIT_S), poller_gone)
+        jobs = await self.claims.take(claim, min(wait_s, MAX_WAIT_S), poller_gone, before_parking)
         if jobs and poller_gone():
             await self.outcomes.put_back((job.job_id, job.token) for job in jobs)
             return []

@@ -77,11 +77,14 @@ class Claimer:
         if self._backing_off or self._backed_up() or (self.open and not self._backlog):
             return 0
         room = self._slots.room(costs) - sum(claim.budget for claim in self.open.values())
+        full_claim = self._last_cost * protocol.MAX_CLAIM_JOBS
         # With jobs in hand, a few large claims are cheaper than many small ones.
-        in_hand = self._slots.has_waiting
-        if room < (self._slots.concurrency / CLAIM_LOOPS - _LEAST_ROOM if in_hand else _LEAST_ROOM):
+        worth_asking = (
+            min(self._slots.concurrency / 2, full_claim) if self._slots.has_waiting else 0
+        )
+        if room < max(worth_asking - _LEAST_ROOM, _LEAST_ROOM):
             return 0
-        return min(room, self._last_cost * protocol.MAX_CLAIM_JOBS) if self._backlog else room
+        return min(room, full_claim) if self._backlog else room
 
     async def _claim(self, costs: dict[str, float], budget: float) -> None:
         number, wait_s = self.next_number, 0 if self._backlog else self.wait_s

@@ -11,7 +11,7 @@ from app.tasks import reconnect_delays, wait_for
 from app.worker.link import Link, LinkDown
 
 log = logging.getLogger("towline.worker")
-LINGER_S = 0.1
+LINGER_S = 0.2
 ANSWER_WITHIN_S = 40  # Longer than the web waits for its database.
 BATCH_BYTES = MIB // 2  # Under nginx's default limit for a body.
 MAX_UNSENT_BYTES = 64 * MIB

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import itertools
 import time
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ MOMENT_S = 0.2  # How much work, beyond round trips, each slot may have waiting.
 MAX_JOBS_AHEAD = 3000
 _YIELD_EVERY_S = 0.0005
 _CANCEL_AGAIN_S = 5
+_WAKE_EVERY_JOBS = 16
 
 
 @dataclass(slots=True)
@@ -83,11 +85,12 @@ class Slots:
     ) -> None:
         self.concurrency = concurrency
         self.round_trip_s = 0.0
-        self.changed = asyncio.Event()  # Set when a job leaves; whoever waits on it clears it.
+        self.changed = asyncio.Event()  # Set as jobs leave; whoever waits on it clears it.
         self._semaphore = asyncio.Semaphore(concurrency)
         self._runner, self._reporter = runner, reporter
         self._paces = {name: Pace(job_type) for name, job_type in types.items()}
         self._waiting: collections.deque[tuple[ClaimedJob, float]] = collections.deque()
+        self._ended = itertools.count()
         self._slots: set[Slot] = set()
         self._tasks: set[asyncio.Task[None]] = set()
         self._overdue_timer: asyncio.TimerHandle | None = None
@@ -200,7 +203,9 @@ class Slots:
                 while slot.task.cancelling():  # The next job starts with a clean slate.
                     slot.task.uncancel()
                 self._reporter.add(report)
-                self.changed.set()
+                # With many in hand, one job more or less is not worth waking a claim loop for.
+                if len(waiting) < 2 * _WAKE_EVERY_JOBS or next(self._ended) % _WAKE_EVERY_JOBS == 0:
+                    self.changed.set()
 
                 now = clock()
                 if waiting and now - yielded_at > _YIELD_EVERY_S:

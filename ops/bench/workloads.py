@@ -57,7 +57,7 @@ async def _watch_until_finished(stack: Stack, jobs: int) -> datetime:
             before, before_at = finished, at
         elif finished > before:
             left_s = (jobs - finished) * (at - before_at).total_seconds() / (finished - before)
-            pause_s = min(max((left_s - 0.15) / 2, 0.005), 0.25)
+            pause_s = min(max((left_s - 0.25) / 2, 0.005), 0.25)
 
 
 async def _drain(stack: Stack, job_type: str, jobs: int, concurrency: int, groups: int) -> Figures:

@@ -2,7 +2,9 @@
 
 import asyncio
 
+import aiohttp
 import pytest
+from support import until
 
 from app.client import NewJob
 from app.queue import attempts
@@ -130,10 +132,11 @@ async def test_the_slow_poll_covers_a_lost_hint(start_web, sql, monkeypatch):
 
 async def test_parked_claims_hold_no_connection_and_wake_only_as_needed(start_web, sql, looks):
     async with start_web() as web:
-        parked = await asyncio.gather(*(start_parked(web) for _ in range(50)))
-        await (await web.park(sql, wait=1.5))
+        parked = [asyncio.create_task(web.claim(wait=25)) for _ in range(50)]
+        await until(lambda: len(looks) >= 50)
+        await asyncio.sleep(0.5)  # Some look again, woken by the listener's first connection.
         busy = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
-        assert await sql.fetchval(busy) <= 16  # The pools, the listener and ours.
+        assert await sql.fetchval(busy) <= 18  # The pools, the listener and ours.
         looks.clear()
         await web.client.enqueue_many([NewJob("external")] * 3)
         served = []
@@ -144,10 +147,6 @@ async def test_parked_claims_hold_no_connection_and_wake_only_as_needed(start_we
         assert sorted(served) == [1, 2, 3]
         assert len(looks) <= 4
     assert sum(job is None for job in await asyncio.gather(*parked)) == 47  # Answered at shutdown.
-
-
-async def start_parked(web):
-    return asyncio.create_task(web.claim(wait=25))
 
 
 @pytest.mark.parametrize("count", [1, 2], ids=["by hand-off", "by claim"])
@@ -177,3 +176,19 @@ async def test_a_poller_that_goes_while_its_claim_commits(start_web, looks):
         job = await asyncio.wait_for(web.claim(wait=20), PROMPTLY_S)
         assert (job["job_id"], job["attempt"]) == (job_id, 1)
         assert (await web.client.get(job_id)).history == []
+
+
+async def test_a_database_error_after_a_claims_headers_went_out_breaks_its_answer(start_web, looks):
+    async def fail():
+        raise ConnectionError
+
+    ask = {"protocol": 1, "worker": "w", "instance": 1, "number": 0, "queues": None}
+    ask |= {"costs": {"noop": 1}, "budget": 1, "wait": 20}
+    async with start_web() as web:
+        await asyncio.sleep(0.2)  # The listener's first connection wakes everything.
+        claim = asyncio.create_task(web.post("/worker/claims", ask))
+        await until(lambda: looks)
+        looks.after = fail
+        await web.client.resume(queue="default")
+        with pytest.raises(aiohttp.ClientPayloadError):
+            await claim
