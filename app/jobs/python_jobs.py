@@ -27,6 +27,7 @@ class Definition:
     name: str
     function: Callable[..., Any]
     options: dict[str, Any]
+    importing: set[str]  # The modules that were being imported when it was defined.
 
 
 _definitions: list[Definition] = []
@@ -38,7 +39,11 @@ def job(name: str, **options: Any) -> Callable[[F], F]:
         raise TypeError('@job needs a name: write @job("invoice.read")')
 
     def define(function: F) -> F:
-        _definitions.append(Definition(name, function, options))
+        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+        importing = {
+            f.f_globals.get("__name__", "") for f in frames if f.f_code.co_name == "<module>"
+        }
+        _definitions.append(Definition(name, function, options, importing))
         return function
 
     return define
@@ -62,7 +67,7 @@ def import_definitions(file: Path) -> list[Definition]:
         for value in vars(module).values()
         if inspect.ismodule(value) or inspect.isfunction(value)
     }
-    earlier = [found for found in _definitions[:known] if found.function.__module__ in in_scope]
+    earlier = [found for found in _definitions[:known] if found.importing & in_scope]
     return earlier + _definitions[known:]
 
 

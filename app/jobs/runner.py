@@ -36,7 +36,8 @@ class Runner:
                 strays, context._callers = context._callers, None
                 if strays:  # As when one of several gathered programs fails.
                     for task in strays:
-                        task.cancel()
+                        if not task.cancelling():  # A second cancel would end its grace.
+                            task.cancel()
                     await asyncio.wait(strays, timeout=TERM_GRACE_S + 1)
             if value is None:
                 return Report(job.job_id, job.token, "done")

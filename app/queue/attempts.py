@@ -148,7 +148,7 @@ async def stale_attempts(db: Database, lease_s: float, limit: int) -> list[async
         """
         SELECT r.job_id, r.token, r.worker, r.deadline IS NOT NULL AS overdue
         FROM towline.running r LEFT JOIN towline.workers w USING (instance)
-        WHERE w.stopped OR now() > coalesce(
+        WHERE w.stopped AND r.deadline IS NULL OR now() > coalesce(
             r.deadline, greatest(r.started_at, w.heartbeat_at) + make_interval(secs => $1))
         LIMIT $2
         """,

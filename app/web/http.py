@@ -48,7 +48,8 @@ class LateAnswer:
         self._stream = web.StreamResponse(headers=_JSON)
 
     async def send_headers(self) -> None:
-        await self._stream.prepare(self._request)
+        if self._request.version >= (1, 1):  # Before chunks, only a close could end the body.
+            await self._stream.prepare(self._request)
 
     async def of(self, body: Awaitable[object]) -> web.StreamResponse:
         try:

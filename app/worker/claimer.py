@@ -78,10 +78,8 @@ class Claimer:
             return 0
         room = self._slots.room(costs) - sum(claim.budget for claim in self.open.values())
         full_claim = self._last_cost * protocol.MAX_CLAIM_JOBS
-        # With jobs in hand, a few large claims are cheaper than many small ones.
-        worth_asking = (
-            min(self._slots.concurrency / 2, full_claim) if self._slots.has_waiting else 0
-        )
+        # A few large claims are cheaper than many small ones, so wait until half has been used up.
+        worth_asking = min(self._slots.in_hand(costs), full_claim)
         if room < max(worth_asking - _LEAST_ROOM, _LEAST_ROOM):
             return 0
         return min(room, full_claim) if self._backlog else room

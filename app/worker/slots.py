@@ -96,10 +96,6 @@ class Slots:
         self._overdue_timer: asyncio.TimerHandle | None = None
 
     @property
-    def has_waiting(self) -> bool:
-        return bool(self._waiting)
-
-    @property
     def is_empty(self) -> bool:
         return not self._waiting and not any(slot.job for slot in self._slots)
 
@@ -124,8 +120,11 @@ class Slots:
             for slot in self._slots
             if slot.job
         )
-        waiting = sum(costs[name] * pace.waiting for name, pace in self._paces.items())
-        return self.concurrency - running - waiting
+        return self.concurrency - running - self.in_hand(costs)
+
+    def in_hand(self, costs: dict[str, float]) -> float:
+        """The cost of the jobs that are waiting for a slot."""
+        return sum(costs[name] * pace.waiting for name, pace in self._paces.items())
 
     def held(self) -> Iterator[AttemptId]:
         yield from ((slot.job.job_id, slot.job.token) for slot in self._slots if slot.job)

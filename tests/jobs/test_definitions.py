@@ -1,3 +1,4 @@
+import importlib
 import re
 import tempfile
 from pathlib import Path
@@ -133,3 +134,13 @@ def test_the_manuals_examples_load(tmp_path, page):
     assert examples
     for kind, text in examples:
         assert len(load(tmp_path, **{"jobs_toml" if kind == "toml" else "jobs_py": text})) > 1
+
+
+def test_a_file_that_was_already_imported_keeps_the_jobs_that_a_helper_made(tmp_path, monkeypatch):
+    (tmp_path / "job_factory.py").write_text(
+        f"{HEAD}{HANDLER}class Factory:\n    def make(self, name): job(name)(f)"
+    )
+    (tmp_path / "made_jobs.py").write_text("from job_factory import Factory\nFactory().make('a')")
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("made_jobs")
+    assert "a" in load_registry([tmp_path / "made_jobs.py"])

@@ -172,3 +172,11 @@ async def test_a_job_file_is_an_ordinary_module(both, tmp_path, monkeypatch, cap
         assert (await run(client, "here", 1)).result == "patched"
         assert (await run(client, "pool", [1, 2])).result == [2, 4]
     assert "INFO a line for the log" in capfd.readouterr().err
+
+
+async def test_gathered_programs_each_get_their_moment_to_clean_up(both, tmp_path):
+    scripts = [f"trap 'sleep 0.3; touch {tmp_path}/clean' TERM; sleep 60 & wait", "exec sleep 60"]
+    async with both() as client:
+        job = await run(client, "together", {"scripts": scripts, "how": "gather"}, timeout=1)
+    assert job.error.startswith("Timeout")
+    assert (tmp_path / "clean").exists()

@@ -4,13 +4,15 @@ import asyncio
 
 import aiohttp
 import pytest
-from support import until
+from support import WORKER_TOKEN, until
 
 from app.client import NewJob
 from app.queue import attempts
 from app.web import claims, endings
 
 PROMPTLY_S = 10  # Half of a parked claim's wait.
+BATCH_CLAIM = {"protocol": 1, "worker": "w", "instance": 1, "number": 0, "queues": None}
+BATCH_CLAIM |= {"costs": {"noop": 1}, "budget": 1, "wait": 20}
 
 
 @pytest.fixture(autouse=True)
@@ -182,13 +184,21 @@ async def test_a_database_error_after_a_claims_headers_went_out_breaks_its_answe
     async def fail():
         raise ConnectionError
 
-    ask = {"protocol": 1, "worker": "w", "instance": 1, "number": 0, "queues": None}
-    ask |= {"costs": {"noop": 1}, "budget": 1, "wait": 20}
     async with start_web() as web:
         await asyncio.sleep(0.2)  # The listener's first connection wakes everything.
-        claim = asyncio.create_task(web.post("/worker/claims", ask))
+        claim = asyncio.create_task(web.post("/worker/claims", BATCH_CLAIM))
         await until(lambda: looks)
         looks.after = fail
         await web.client.resume(queue="default")
         with pytest.raises(aiohttp.ClientPayloadError):
             await claim
+
+
+async def test_a_parked_claims_answer_has_an_end_for_an_http_1_0_proxy(start_web):
+    headers = {"Authorization": f"Bearer {WORKER_TOKEN}", "Connection": "keep-alive"}
+    async with (
+        start_web() as web,
+        aiohttp.ClientSession(version=aiohttp.HttpVersion10, headers=headers) as session,
+        session.post(f"{web.url}/worker/claims", json=BATCH_CLAIM | {"wait": 0.1}) as answer,
+    ):
+        assert await asyncio.wait_for(answer.read(), PROMPTLY_S) == b"[]"

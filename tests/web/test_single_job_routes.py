@@ -60,6 +60,9 @@ async def test_a_result_over_the_limit_is_refused_and_the_claim_stands(start_web
 
 async def test_it_holds_a_job_for_the_timeout_plus_a_minute_without_heartbeats(start_web, sql):
     async with start_web(lease_seconds=0.5) as web:
+        await web.post(
+            "/worker/heartbeat", {"worker": "plain", "leaving": True}
+        )  # An earlier start.
         overdue = await web.client.enqueue("external", timeout=10)
         in_time = await web.client.enqueue("external", timeout=100)
         await web.claim()
