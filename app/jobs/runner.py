@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from typing import Any
 
 from app.jobs.child_pool import ChildPool
 from app.jobs.context import Context
@@ -34,11 +35,8 @@ class Runner:
                 value = await job_type.handler(context, job.payload)
             finally:
                 strays, context._callers = context._callers, None
-                if strays:  # As when one of several gathered programs fails.
-                    for task in strays:
-                        if not task.cancelling():  # A second cancel would end its grace.
-                            task.cancel()
-                    await asyncio.wait(strays, timeout=TERM_GRACE_S + 1)
+                if strays:
+                    await _stop_strays(strays)
             if value is None:
                 return Report(job.job_id, job.token, "done")
             result = encode_result(value)
@@ -57,6 +55,14 @@ class Runner:
     async def close(self) -> None:
         await self.children.close()
         await asyncio.to_thread(self.watchdog.close)
+
+
+async def _stop_strays(tasks: list[asyncio.Task[Any]]) -> None:
+    """Stops programs that outlasted their handler, as when one of several gathered ones fails."""
+    for task in tasks:
+        if not task.cancelling():  # A second cancel would end its grace.
+            task.cancel()
+    await asyncio.wait(tasks, timeout=TERM_GRACE_S + 1)
 
 
 def log_failure(job: ClaimedJob, story: str) -> None:

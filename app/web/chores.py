@@ -10,8 +10,8 @@ from app.protocol import Report
 from app.queue import attempts, upkeep, workers
 from app.queue.database import DATABASE_ERRORS, Database
 from app.tasks import wait_for
-from app.web.claims import POLL_EVERY_S, Claims
-from app.web.hints import Hints
+from app.web.claims import Claims
+from app.web.hints import POLL_EVERY_S, Hints
 from app.web.outcomes import Outcomes
 
 log = logging.getLogger("towline.web")

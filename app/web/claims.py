@@ -9,9 +9,8 @@ from app.queue import attempts
 from app.queue.attempts import Claim, Turns
 from app.queue.database import Database
 from app.queue.enqueue import JobRow
-from app.web.hints import Hints
+from app.web.hints import POLL_EVERY_S, Hints
 
-POLL_EVERY_S = 2  # Covers a lost hint.
 FORGET_LINE_S = 3600
 
 

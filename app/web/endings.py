@@ -6,10 +6,8 @@ import contextlib
 from app.queue import jobs
 from app.queue.database import DATABASE_ERRORS, Database
 from app.tasks import wait_for
-from app.web.hints import Hints
+from app.web.hints import POLL_EVERY_S, Hints
 from app.wire import ENDED
-
-POLL_EVERY_S = 2  # Covers a lost hint.
 
 
 class Endings:

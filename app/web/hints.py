@@ -23,6 +23,7 @@ log = logging.getLogger("towline.web")
 Topic = Literal["ready", "scheduled", "ended", "stop", "dismiss"]
 Hint = tuple[Topic, str | None]  # None stands for any name.
 COALESCE_S = 0.01
+POLL_EVERY_S = 2  # Covers a lost hint.
 
 
 class Hints:

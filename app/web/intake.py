@@ -2,8 +2,7 @@
 
 import asyncio
 import collections
-from collections.abc import Coroutine
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import asyncpg
 
@@ -35,7 +34,7 @@ class Intake:
         self._db, self._claims, self._hints = db, claims, hints
         # Only a key can make an insert wait, so requests with keys share apart from the rest.
         self._waiting: dict[bool, collections.deque[_Request]] = {}
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._committers: dict[bool, asyncio.Task[None]] = {}  # The loop holds tasks only weakly.
 
     async def accept(self, jobs: list[JobRow], size_bytes: int) -> Receipt:
         """Returns once the jobs are committed, all of them or none."""
@@ -45,17 +44,13 @@ class Intake:
             keyed = any(job.key for job in jobs)
             if keyed not in self._waiting:
                 self._waiting[keyed] = collections.deque()
-                self._start(self._commit_waiting(keyed))
+                committer = self._commit_waiting(keyed)
+                self._committers[keyed] = asyncio.create_task(committer, name="group commit")
             committed: asyncio.Future[Receipt | None] = asyncio.get_running_loop().create_future()
             self._waiting[keyed].append((jobs, committed))
             if receipt := await committed:
                 return receipt
         return await self._commit_alone(jobs)
-
-    def _start(self, work: Coroutine[Any, Any, None]) -> None:
-        task = asyncio.create_task(work, name="group commit")
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
 
     async def _commit_waiting(self, keyed: bool) -> None:
         waiting = self._waiting[keyed]
@@ -72,17 +67,18 @@ class Intake:
         try:
             stored = await self._store([job for jobs, _ in requests for job in jobs])
         except Exception as error:
-            # A statement that Postgres refused wrote nothing, so each request can try alone. After
-            # a lost connection it may have committed, and another try could double its jobs.
-            refused = isinstance(error, asyncpg.PostgresError) and not isinstance(
-                error, UNAVAILABLE
-            )
-            if not refused:
-                requests += waiting  # They would each wait out the same outage in turn.
-                waiting.clear()
-            for _, committed in requests:
+            if isinstance(error, asyncpg.PostgresError) and not isinstance(error, UNAVAILABLE):
+                # A statement that Postgres refused wrote nothing, so each request can try alone.
+                for _, committed in requests:
+                    if not committed.done():
+                        committed.set_result(None)
+                return
+            # After a lost connection it may have committed, and another try could double its jobs.
+            # Those still waiting fail too, or each would wait out the same outage in turn.
+            for _, committed in (*requests, *waiting):
                 if not committed.done():
-                    committed.set_result(None) if refused else committed.set_exception(error)
+                    committed.set_exception(error)
+            waiting.clear()
             return
         start, duplicates = 0, set(stored.duplicates)
         for jobs, committed in requests:
