@@ -12,12 +12,20 @@ unset VIRTUAL_ENV
 
 # Where each program comes from, and the service that its Debian package starts ("-" for none).
 PROGRAMS='
-program    debian         conda-forge  service
-curl       curl           curl         -
-jq         jq             jq           -
-pdftotext  poppler-utils  poppler      -
-pgbouncer  pgbouncer      -            pgbouncer
-wrk        wrk            wrk          -
+program    debian               conda-forge   service
+curl       curl                 curl          -
+ffmpeg     ffmpeg               ffmpeg        -
+flite      flite                -             -
+jq         jq                   jq            -
+localc     libreoffice-calc     -             -
+loimpress  libreoffice-impress  -             -
+lowriter   libreoffice-writer   -             -
+minio      -                    minio-server  -
+pdftotext  poppler-utils        poppler       -
+pgbouncer  pgbouncer            -             pgbouncer
+php        php-cli              php           -
+tesseract  tesseract-ocr        tesseract     -
+wrk        wrk                  wrk           -
 '
 
 # Brings .venv in line with uv.lock. Arguments go to `uv sync`.
@@ -58,7 +66,7 @@ ROW
 }
 
 install_with_apt() {
-    command -v apt-get >/dev/null && as_root true 2>/dev/null || return
+    [ "$1" != - ] && command -v apt-get >/dev/null && as_root true 2>/dev/null || return
     # One broken source fails the update, and need not fail the install.
     [ -n "${apt_updated-}" ] || as_root apt-get -qq update || true
     apt_updated=yes
