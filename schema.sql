@@ -27,7 +27,8 @@ CREATE TABLE towline.jobs (
     group_name text COLLATE "C",
     key text COLLATE "C",
     meta text,
-    payload text NOT NULL
+    payload text NOT NULL,
+    files text -- Its inputs, and the keys to save its outputs to.
 );
 CREATE UNIQUE INDEX jobs_key ON towline.jobs (type, key) WHERE key IS NOT NULL;
 CREATE INDEX jobs_group ON towline.jobs (group_name, id) WHERE group_name IS NOT NULL;
@@ -66,7 +67,8 @@ CREATE TABLE towline.running (
     started_at timestamptz NOT NULL DEFAULT now(),
     deadline timestamptz, -- Takes the place of the lease for a worker that sends no heartbeats.
     attempt integer NOT NULL,
-    worker text NOT NULL
+    worker text NOT NULL,
+    progress text
 ) WITH (vacuum_truncate = false);
 
 CREATE TYPE towline.outcome AS ENUM (
@@ -147,6 +149,67 @@ CREATE TABLE towline.workers (
     stopped boolean NOT NULL DEFAULT false
 );
 
+-- What is in the store, or on its way there. A file is kept while it is a job's input, or the
+-- output of an attempt that has won or still can. A chore looks at it when check_at comes.
+CREATE TABLE towline.files (
+    id uuid PRIMARY KEY,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    check_at timestamptz,
+    job_id bigint, -- With token: the attempt whose output it is.
+    token bigint,
+    size bigint,
+    ours boolean NOT NULL, -- False for an output saved to the user's key, which is never deleted.
+    key text NOT NULL,
+    name text NOT NULL,
+    role text COLLATE "C" NOT NULL, -- For a producer's upload, the UUID that it chose to resume by.
+    sha256 text, -- Set once all its bytes have arrived.
+    upload text -- The store's handle on those bytes, until they are published under the key.
+);
+CREATE UNIQUE INDEX files_place ON towline.files (job_id, token, role) NULLS NOT DISTINCT;
+CREATE INDEX files_due ON towline.files (check_at) WHERE check_at IS NOT NULL;
+
+CREATE TABLE towline.inputs (
+    job_id bigint NOT NULL,
+    file_id uuid NOT NULL REFERENCES towline.files,
+    PRIMARY KEY (job_id, file_id)
+);
+CREATE INDEX inputs_file ON towline.inputs (file_id);
+
+-- Files whose rows are gone, until the store has let go of them too.
+CREATE TABLE towline.trash (
+    id uuid PRIMARY KEY,
+    due_at timestamptz NOT NULL DEFAULT now(),
+    ours boolean NOT NULL,
+    key text NOT NULL,
+    upload text
+);
+CREATE INDEX trash_due ON towline.trash (due_at);
+
+CREATE FUNCTION towline.trash_file() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO towline.trash VALUES (OLD.id, now(), OLD.ours, OLD.key, OLD.upload)
+    ON CONFLICT DO NOTHING;
+    RETURN NULL;
+END $$;
+CREATE TRIGGER trash_file AFTER DELETE ON towline.files
+    FOR EACH ROW EXECUTE FUNCTION towline.trash_file();
+
+CREATE FUNCTION towline.let_go_of_files() RETURNS trigger LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off
+AS $$
+DECLARE
+    job_ids bigint[] := ARRAY(SELECT id FROM removed);
+BEGIN
+    WITH unused AS (DELETE FROM towline.inputs WHERE job_id = ANY (job_ids) RETURNING file_id)
+    UPDATE towline.files SET check_at = now()
+    WHERE id = ANY (ARRAY(
+        SELECT file_id FROM unused
+        UNION SELECT id FROM towline.files WHERE job_id = ANY (job_ids)));
+    RETURN NULL;
+END $$;
+CREATE TRIGGER let_go_of_files AFTER DELETE ON towline.jobs REFERENCING OLD TABLE AS removed
+    FOR EACH STATEMENT EXECUTE FUNCTION towline.let_go_of_files();
+
 CREATE VIEW towline.job_status AS
 SELECT j.id, j.type, j.queue, j.group_name, j.priority, j.key,
        CASE WHEN f.status IS NOT NULL THEN f.status::text
@@ -155,7 +218,8 @@ SELECT j.id, j.type, j.queue, j.group_name, j.priority, j.key,
        coalesce(f.attempts, r.attempt, s.attempts, q.attempts) AS attempts,
        j.max_attempts, j.timeout_s, j.created_at, s.due_at,
        coalesce(f.started_at, r.started_at) AS started_at, f.finished_at,
-       coalesce(f.worker, r.worker) AS worker, j.meta, j.payload, f.result, f.error
+       coalesce(f.worker, r.worker) AS worker, j.meta, j.payload, f.result, f.error,
+       j.files, r.progress
 FROM towline.jobs j
 LEFT JOIN towline.finished f ON f.job_id = j.id
 LEFT JOIN towline.running r ON r.job_id = j.id
@@ -163,25 +227,26 @@ LEFT JOIN towline.scheduled s ON s.job_id = j.id
 LEFT JOIN towline.ready q ON (q.type, q.queue, q.priority, q.seat, q.job_id)
                            = (j.type, j.queue, j.priority, towline.seat(j.group_name), j.id);
 
--- For each job, the id of the job that holds its key, or else its own.
+-- For each job, the id of the job that holds its key, if any does; with no key, its own.
 CREATE FUNCTION towline.key_holders(ids bigint[], types text[], keys text[]) RETURNS bigint[]
 LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 AS $$
 BEGIN
     RETURN ARRAY(
-        SELECT coalesce((SELECT j.id FROM towline.jobs j
-                         WHERE j.type = coalesce(types[i], types[1]) AND j.key = keys[i]), ids[i])
+        SELECT CASE WHEN keys[i] IS NULL THEN ids[i] ELSE (
+            SELECT j.id FROM towline.jobs j
+            WHERE j.type = coalesce(types[i], types[1]) AND j.key = keys[i]) END
         FROM generate_subscripts(ids, 1) i);
 END $$;
 
 -- Stores jobs, given as parallel arrays. The first five may stop after one value, which then holds
--- for all; the next five may be null. A job whose key is taken is not stored: it gets the id of the
+-- for all; the next six may be null. A job whose key is taken is not stored: it gets the id of the
 -- key's holder, and its position is listed in "duplicates".
 CREATE FUNCTION towline.enqueue(
     types text[], queues text[], priorities smallint[], max_attempts integer[],
     timeouts_s double precision[], group_names text[], keys text[], metas text[],
-    delays_s double precision[], run_ats timestamptz[], payloads text[],
+    delays_s double precision[], run_ats timestamptz[], files text[], payloads text[],
     OUT ids bigint[], OUT duplicates integer[]
 ) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
@@ -196,7 +261,7 @@ BEGIN
         SELECT ids[i], now(), coalesce(timeouts_s[i], timeouts_s[1]),
                coalesce(max_attempts[i], max_attempts[1]), coalesce(priorities[i], priorities[1]),
                coalesce(types[i], types[1]), coalesce(queues[i], queues[1]),
-               group_names[i], NULL, metas[i], payloads[i]
+               group_names[i], NULL, metas[i], payloads[i], files[i]
         FROM unnest(fresh) i;
     ELSE
         -- Someone's open transaction may hold a key. The caller then tries each request alone.
@@ -205,15 +270,25 @@ BEGIN
         SELECT ids[i], now(), coalesce(timeouts_s[i], timeouts_s[1]),
                coalesce(max_attempts[i], max_attempts[1]), coalesce(priorities[i], priorities[1]),
                coalesce(types[i], types[1]), coalesce(queues[i], queues[1]),
-               group_names[i], keys[i], metas[i], payloads[i]
+               group_names[i], keys[i], metas[i], payloads[i], files[i]
         FROM unnest(fresh) i
         ON CONFLICT (type, key) WHERE key IS NOT NULL DO NOTHING;
 
         holders := towline.key_holders(ids, types, keys);
+        IF array_position(holders, NULL) IS NOT NULL THEN -- Its holder has just been removed.
+            RAISE lock_not_available;
+        END IF;
         SELECT array_agg(i) FILTER (WHERE holders[i] = ids[i]),
                array_agg(i) FILTER (WHERE holders[i] <> ids[i])
         INTO fresh, duplicates FROM unnest(fresh) i;
         ids := holders;
+    END IF;
+
+    IF files IS NOT NULL THEN
+        INSERT INTO towline.inputs
+        SELECT DISTINCT ids[i], (input.value ->> 'id')::uuid
+        FROM unnest(fresh) i, json_each(files[i]::json -> 'inputs') input
+        WHERE input.value ->> 'id' IS NOT NULL;
     END IF;
 
     IF delays_s IS NOT NULL OR run_ats IS NOT NULL THEN
@@ -364,7 +439,7 @@ CREATE FUNCTION towline.claim(
     token bigint, instance bigint, claim_number bigint, worker text, grace_s double precision
 ) RETURNS TABLE (
     job_id bigint, type text, attempt integer, timeout_s double precision, queue text,
-    group_name text, payload text, priority smallint, seat bigint
+    group_name text, payload text, files text, priority smallint, seat bigint
 ) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan
@@ -460,8 +535,8 @@ BEGIN
     FROM (SELECT unnest(taken_ids) AS id, unnest(taken_attempts) AS attempt) t;
 
     RETURN QUERY
-    SELECT j.id, j.type, t.attempt, j.timeout_s, j.queue, j.group_name, j.payload, j.priority,
-           towline.seat(j.group_name)
+    SELECT j.id, j.type, t.attempt, j.timeout_s, j.queue, j.group_name, j.payload, j.files,
+           j.priority, towline.seat(j.group_name)
     FROM (SELECT unnest(taken_ids) AS id, unnest(taken_attempts) AS attempt) t,
          LATERAL (SELECT * FROM towline.jobs WHERE id = t.id LIMIT 1) j;
 END $$;
@@ -591,4 +666,80 @@ BEGIN
         FROM towline.finished WHERE job_id = id AND token IS NOT NULL) a);
 END $$;
 
-INSERT INTO towline.migrations (version) VALUES (1);
+-- The outputs of the attempt that finished a job, by role.
+CREATE FUNCTION towline.outputs(job_id bigint) RETURNS json LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET jit = off
+AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_object_agg(f.role, json_build_object(
+            'id', f.id, 'name', f.name, 'size', f.size, 'sha256', f.sha256,
+            'key', CASE WHEN NOT f.ours THEN f.key END) ORDER BY f.role), '{}')
+        FROM towline.finished won JOIN towline.files f USING (job_id, token)
+        WHERE won.job_id = outputs.job_id AND won.status = 'done' AND f.upload IS NULL);
+END $$;
+
+-- Looks at files whose time has come, deletes those that nothing needs, and returns how many it saw.
+CREATE FUNCTION towline.sweep_files(max_files integer) RETURNS integer LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off
+AS $$
+DECLARE
+    -- Locked in a statement of its own, so that the next one sees every job that has taken one up.
+    due uuid[] := ARRAY(
+        SELECT id FROM towline.files WHERE check_at <= now()
+        ORDER BY check_at LIMIT max_files FOR UPDATE SKIP LOCKED);
+BEGIN
+    WITH judged AS (
+        SELECT f.id,
+               EXISTS (SELECT FROM towline.inputs WHERE file_id = f.id)
+                   OR f.upload IS NULL AND EXISTS (
+                       SELECT FROM towline.finished
+                       WHERE (job_id, token, status) = (f.job_id, f.token, 'done')) AS kept,
+               EXISTS (SELECT FROM towline.running
+                       WHERE (job_id, token) = (f.job_id, f.token)) AS may_win
+        FROM towline.files f WHERE f.id = ANY (due)
+    ), spared AS (
+        UPDATE towline.files f
+        SET check_at = CASE WHEN NOT kept THEN now() + interval '10 minutes' END
+        FROM judged WHERE judged.id = f.id AND (kept OR may_win)
+    )
+    DELETE FROM towline.files
+    WHERE id = ANY (ARRAY(SELECT id FROM judged WHERE NOT (kept OR may_win)));
+    RETURN cardinality(due);
+END $$;
+
+-- Removes those of the next finished jobs after an id that are past their time. Returns the id to
+-- go on from, or null once the rest are too young. An index on the time would slow every report.
+CREATE FUNCTION towline.prune(
+    after_id bigint, max_jobs integer, keep_s double precision, keep_failed_s double precision
+) RETURNS bigint LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+AS $$
+DECLARE
+    last_id bigint := (SELECT max(job_id) FROM (
+        SELECT job_id FROM towline.finished WHERE job_id > after_id
+        ORDER BY job_id LIMIT max_jobs) next);
+    last_created_at timestamptz := (SELECT created_at FROM towline.jobs WHERE id = last_id);
+    gone bigint[];
+BEGIN
+    WITH expired AS (
+        DELETE FROM towline.finished WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM towline.finished
+            WHERE job_id > after_id AND job_id <= last_id
+              AND date_part('epoch', now() - finished_at)
+                  > CASE status WHEN 'failed' THEN keep_failed_s ELSE keep_s END
+            FOR UPDATE SKIP LOCKED))
+        RETURNING job_id
+    )
+    SELECT array_agg(job_id) INTO gone FROM expired;
+    IF gone IS NOT NULL THEN
+        DELETE FROM towline.past_attempts WHERE job_id = ANY (gone);
+        DELETE FROM towline.jobs WHERE id = ANY (gone);
+    END IF;
+    IF date_part('epoch', now() - last_created_at) < least(keep_s, keep_failed_s) THEN
+        RETURN NULL;
+    END IF;
+    RETURN last_id;
+END $$;
+
+INSERT INTO towline.migrations (version) VALUES (2);

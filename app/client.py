@@ -1,30 +1,39 @@
 """The producers' client."""
 
 import asyncio
+import contextlib
 import os
+import tempfile
+import uuid
 from collections.abc import Iterable, Mapping
 from datetime import datetime
-from typing import Any, Self, TypedDict, TypeVar, Unpack
+from pathlib import Path
+from typing import IO, Any, Self, TypedDict, TypeVar, Unpack
+from urllib.parse import quote
 
 import msgspec
 
+from app.transfer import Transfer, TransferError
 from app.transport import Refused, Transport
 from app.wire import (
     ENDED,
     MAX_WAIT_S,
     Accepted,
     AcceptedBatch,
+    File,
     Job,
     JobPage,
     NewJob,
     Pause,
     Stats,
     Status,
+    StoreKey,
 )
 
-__all__ = ["Client", "Job", "NewJob", "Refused"]
+__all__ = ["Client", "File", "Job", "NewJob", "Refused", "StoreKey", "TransferError"]
 T = TypeVar("T")
 SILENCE_S = 40  # Longer than the web waits for its database.
+TRANSFER_PATIENCE_S = 60
 
 
 class JobOptions(TypedDict, total=False):
@@ -37,10 +46,12 @@ class JobOptions(TypedDict, total=False):
     timeout: float | None
     key: str | None
     meta: Any
+    files: dict[str, str | StoreKey] | None
+    save_to: dict[str, str] | None
 
 
 class Client:
-    """Use it with `async with`. An error from the web raises Refused; nothing is sent twice."""
+    """Use it with `async with`. An error from the web raises Refused; no job is sent twice."""
 
     def __init__(self, url: str | None = None, token: str | None = None) -> None:
         self.url = url or _from_environment("TOWLINE_URL")
@@ -117,6 +128,40 @@ class Client:
     ) -> None:
         await self._call(dict, "POST", "/v1/resume", Pause(type, queue, group))
 
+    async def upload(self, source: str | os.PathLike[str] | bytes, name: str | None = None) -> File:
+        """Stores a file, given by its path or its content. Goes on after a cut."""
+        with contextlib.ExitStack() as stack:
+            file: IO[bytes]
+            if isinstance(source, bytes):
+                file = stack.enter_context(tempfile.TemporaryFile())
+                file.write(source)
+                file.flush()
+            elif Path(source).exists() and not Path(source).is_file():
+                raise ValueError(f"{source} is not a regular file; pass its content as bytes")
+            else:
+                file = stack.enter_context(Path(source).open("rb"))
+                name = name or os.fsencode(Path(source).name).decode(errors="replace")
+            path = f"/v1/uploads/{uuid.uuid4()}"
+            return await self._transfer().upload(path, file, name or "file", direct=False)
+
+    async def download(self, file_id: str, path: str | os.PathLike[str]) -> Path:
+        """Goes on after a cut. The file appears at `path` only once it is whole and checked."""
+        partial = Path(path).with_name(f".{uuid.uuid4()}.part")
+        try:
+            with partial.open("xb") as file:
+                await self._transfer().download(f"/v1/files/{quote(file_id, safe='')}", file)
+            return partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _transfer(self) -> Transfer:
+        return Transfer(self._connected(), TRANSFER_PATIENCE_S)
+
+    def _connected(self) -> Transport:
+        """Made here, since it needs a running loop and a Client may be made at import."""
+        self._transport = self._transport or Transport(self.url, self.token)
+        return self._transport
+
     async def _call(
         self,
         answer: type[T],
@@ -127,9 +172,7 @@ class Client:
         query: Mapping[str, str | float] | None = None,
         wait_s: float = 0,
     ) -> T:
-        # Made here, since it needs a running loop and a Client may be made at import.
-        self._transport = self._transport or Transport(self.url, self.token)
-        content = await self._transport.request(
+        content = await self._connected().request(
             method, path, body, query=query, silence_s=wait_s + SILENCE_S
         )
         return msgspec.json.decode(content, type=answer)

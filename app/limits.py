@@ -5,7 +5,9 @@ import itertools
 from msgspec import Raw, Struct
 
 MIB = 2**20
+GIB = 2**30
 MAX_ERROR_CHARACTERS = 4000
+MAX_PROGRESS_CHARACTERS = 500
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes: +1 and -1.
 
@@ -15,6 +17,14 @@ class Limits(Struct, frozen=True):
     json_depth: int = 64
     batch_jobs: int = 10_000
     batch_bytes: int = 32 * MIB
+    file_bytes: int = 50 * GIB
+
+    def check_file(self, size: int) -> None:
+        if size > self.file_bytes:
+            raise TooLarge(
+                f"the file is over the limit of {self.file_bytes:,} bytes; "
+                "make it smaller, or raise MAX_FILE_BYTES on the web"
+            )
 
     def check(self, value: Raw, what: str) -> None:
         """Raises OverLimit, naming `what`, for a valid JSON text that is too large or too deep."""

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 from msgspec import Meta, Raw, Struct
 
 from app.limits import MIB, Limits
-from app.wire import Name
+from app.wire import JobFiles, Name, Progress
 
 VERSION = 1
 MAX_CLAIM_JOBS = 1000
@@ -15,8 +15,13 @@ NULL = Raw(b"null")
 
 Int64 = Annotated[int, Meta(ge=0, le=2**63 - 1, description="a whole number from 0 to 2^63 - 1")]
 Wait = Annotated[float, Meta(ge=0, description="a number of seconds, 0 or more")]
-Cost = Annotated[float, Meta(ge=1e-6, le=1, description="a number from 0.000001 to 1")]
+Cost = Annotated[float, Meta(ge=1e-6, le=2e6, description="a number from 0.000001 to 2000000")]
 AttemptId = tuple[Int64, Int64]  # The job's id, and the token of the claim that took it.
+
+
+def attempt_path(job_id: int, token: int) -> str:
+    """An attempt's id in a URL."""
+    return f"{job_id}-{token:016x}"
 
 
 class ClaimRequest(Struct):
@@ -32,7 +37,14 @@ class ClaimRequest(Struct):
     wait: Wait
 
 
-class ClaimedJob(Struct, array_like=True, gc=False):
+class Dismissal(Struct):
+    """Asks for the worker's parked claim to be answered now, so that it can offer more types."""
+
+    protocol: int
+    instance: Int64
+
+
+class ClaimedJob(Struct, array_like=True, omit_defaults=True, gc=False):
     job_id: int
     token: int
     type: str
@@ -41,6 +53,7 @@ class ClaimedJob(Struct, array_like=True, gc=False):
     queue: str
     group: str | None
     payload: Raw
+    files: JobFiles | None = None
 
 
 class Report(Struct, array_like=True, omit_defaults=True, gc=False):
@@ -52,6 +65,7 @@ class Report(Struct, array_like=True, omit_defaults=True, gc=False):
     result: Raw = NULL
     error: str | None = None
     fatal: bool = False  # Another attempt would fail too.
+    publish: bool = False  # The job has outputs to save to keys, if this attempt wins.
 
 
 class ReportRequest(Struct):
@@ -61,6 +75,11 @@ class ReportRequest(Struct):
 
 class ReportAnswer(Struct):
     superseded: list[AttemptId]
+
+
+class ProgressRequest(Struct):
+    protocol: int
+    updates: Annotated[list[tuple[AttemptId, Progress]], Meta(max_length=MAX_REPORTS)]
 
 
 class Holdings(Struct):

@@ -2,6 +2,7 @@
 
 import dataclasses
 import ipaddress
+import math
 import os
 import re
 import socket
@@ -15,7 +16,8 @@ from urllib.parse import urlsplit
 from dotenv.parser import parse_stream
 
 from app.errors import StartupError
-from app.limits import MIB, Limits
+from app.keys import OUR_FOLDER, why_not_a_key
+from app.limits import GIB, MIB, Limits
 
 T = TypeVar("T")
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
@@ -74,14 +76,38 @@ def _seconds(low: float) -> Callable[[str], float]:
     return parse
 
 
+def _days(text: str) -> float:
+    if text.lower() == "forever":
+        return math.inf
+    if not (re.fullmatch(r"[0-9]{1,5}(\.[0-9]+)?", text) and float(text) > 0):
+        raise ValueError("a number of days above 0, with no unit, or forever")
+    return float(text)
+
+
 def _list_of(parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
     return lambda text: tuple(parse(part.strip()) for part in text.split(",") if part.strip())
 
 
-def _role(text: str) -> str:
-    if text.lower() not in ("web", "worker"):
-        raise ValueError("web or worker")
-    return text.lower()
+def _one_of(*choices: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        if text.lower() not in choices:
+            raise ValueError(" or ".join(choices))
+        return text.lower()
+
+    return parse
+
+
+def _prefix(text: str) -> str:
+    folder = text.removesuffix("/")
+    if why_not_a_key(folder):
+        raise ValueError(f"folders in the store, other than {OUR_FOLDER}, such as docs,media/raw")
+    return f"{folder}/"
+
+
+def _bucket(text: str) -> str:
+    if not re.fullmatch(r"[\w.-]{1,255}", text, re.ASCII):
+        raise ValueError("the bucket's name alone, without s3:// or a folder")
+    return text
 
 
 def _name(text: str) -> str:
@@ -119,15 +145,22 @@ def _database(text: str) -> str:
     return EMBEDDED if text.lower() == EMBEDDED else _postgres_url(text)
 
 
-def _web_url(text: str) -> str:
-    try:
-        url = urlsplit(text)
-        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
-    except ValueError:
-        usable = False
-    if not usable or url.username or url.query or url.fragment or " " in text:
-        raise ValueError("the web role's address, such as https://jobs.example.com")
-    return text.rstrip("/")
+def _http_url(wanted: str) -> Callable[[str], str]:
+    def parse(text: str) -> str:
+        try:
+            url = urlsplit(text)
+            usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+        except ValueError:
+            usable = False
+        if not usable or url.username or url.query or url.fragment or " " in text:
+            raise ValueError(wanted)
+        return text.rstrip("/")
+
+    return parse
+
+
+_WEB_ADDRESS = "the web role's address, such as https://jobs.example.com"
+_s3_url = _http_url("the store's address, such as https://s3.example.com")
 
 
 def is_loopback(url: str) -> bool:
@@ -136,6 +169,16 @@ def is_loopback(url: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host == "localhost"
+
+
+def is_exposed(url: str) -> bool:
+    """Whether what is sent to it would cross a network unencrypted."""
+    return urlsplit(url).scheme != "https" and not is_loopback(url)
+
+
+def _cores() -> int:
+    usable = getattr(os, "sched_getaffinity", None)  # macOS has none.
+    return len(usable(0)) if usable else os.cpu_count() or 1
 
 
 def _user_state_dir() -> Path:
@@ -148,8 +191,11 @@ def _jobs_toml_if_present() -> tuple[Path, ...]:
     return (path,) if path.exists() else ()
 
 
-def _setting(parse: Callable[[str], T], *, missing: str = "", **options: Any) -> Any:
-    return field(metadata={"parse": parse, "missing": missing}, **options)
+def _setting(
+    parse: Callable[[str], T], *, missing: str = "", shared: bool = False, **options: Any
+) -> Any:
+    """A `shared` name is one that jobs' own programs may read too, so `pass_env` can list it."""
+    return field(metadata={"parse": parse, "missing": missing, "shared": shared}, **options)
 
 
 def _secret(parse: Callable[[str], T], **options: Any) -> Any:
@@ -158,7 +204,7 @@ def _secret(parse: Callable[[str], T], **options: Any) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Settings:
-    app_role: str = _setting(_role, default="web")
+    app_role: str = _setting(_one_of("web", "worker"), default="web")
     app_jobs: tuple[Path, ...] = _setting(_list_of(_path), default_factory=_jobs_toml_if_present)
     state_dir: Path = _setting(_path, default_factory=_user_state_dir)
     require_https: bool = _setting(_boolean, default=True)
@@ -203,6 +249,19 @@ class WebSettings(Settings):
     max_json_depth: int = _setting(_integer(1, 500), default=_DEFAULT_LIMITS.json_depth)
     max_batch_jobs: int = _setting(_integer(1, 1_000_000), default=_DEFAULT_LIMITS.batch_jobs)
     max_batch_bytes: int = _setting(_integer(1024, 512 * MIB), default=_DEFAULT_LIMITS.batch_bytes)
+    max_file_bytes: int = _setting(_integer(1, 4096 * GIB), default=_DEFAULT_LIMITS.file_bytes)
+    retention_days: float = _setting(_days, shared=True, default=14.0)
+    retention_failed_days: float = _setting(_days, default=90.0)
+    filesystem_disk: str = _setting(_one_of("local", "s3"), shared=True, default="local")
+    storage_dir: Path | None = _setting(_path, shared=True, default=None)
+    storage_prefixes: tuple[str, ...] = _setting(_list_of(_prefix), default=())
+    s3_bucket: str | None = _setting(_bucket, shared=True, default=None)
+    s3_endpoint_url: str | None = _setting(_s3_url, shared=True, default=None)
+    s3_worker_endpoint_url: str | None = _setting(_s3_url, default=None)
+    aws_access_key_id: str | None = _secret(str, shared=True, default=None)
+    aws_secret_access_key: str | None = _secret(str, shared=True, default=None)
+    aws_session_token: str | None = _secret(str, shared=True, default=None)
+    aws_region: str | None = _setting(str, shared=True, default=None)
 
     def __post_init__(self) -> None:
         tokens = [token for token in (self.api_token, self.admin_token, self.worker_token) if token]
@@ -213,38 +272,53 @@ class WebSettings(Settings):
             )
         if self.tls_key and not self.tls_cert:
             raise StartupError("TLS_KEY is set without TLS_CERT; set both, or neither")
+        if self.filesystem_disk == "s3":
+            self._check_s3()
+
+    def _check_s3(self) -> None:
+        if not self.s3_bucket:
+            raise StartupError("S3_BUCKET is not set; FILESYSTEM_DISK=s3 needs the bucket's name")
+        if bool(self.aws_access_key_id) != bool(self.aws_secret_access_key):
+            raise StartupError("set both AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or neither")
+        url = self.s3_worker_endpoint_url or self.s3_endpoint_url
+        if self.require_https and url and is_exposed(url):
+            raise StartupError(
+                "workers would reach the bucket by plain http://, which would expose the files; "
+                "set S3_WORKER_ENDPOINT_URL to its https:// address, or set REQUIRE_HTTPS=false"
+            )
 
     @property
     def limits(self) -> Limits:
         return Limits(
-            self.max_payload_bytes, self.max_json_depth, self.max_batch_jobs, self.max_batch_bytes
+            self.max_payload_bytes,
+            self.max_json_depth,
+            self.max_batch_jobs,
+            self.max_batch_bytes,
+            self.max_file_bytes,
         )
 
 
 @dataclass(frozen=True, kw_only=True)
 class WorkerSettings(Settings):
-    web_api_base: str = _setting(
-        _web_url, missing="the web role's address, such as https://jobs.example.com"
-    )
+    web_api_base: str = _setting(_http_url(_WEB_ADDRESS), missing=_WEB_ADDRESS)
     worker_token: str = _secret(_token, missing="the WORKER_TOKEN that the web role has")
-    worker_concurrency: int = _setting(_integer(1, 10_000), default=os.cpu_count() or 1)
+    worker_concurrency: int = _setting(_integer(1, 10_000), default_factory=_cores)
+    worker_cores: int = _setting(_integer(1, 10_000), default_factory=_cores)
     worker_queues: tuple[str, ...] = _setting(_list_of(_name), default=())
     worker_types: tuple[str, ...] = _setting(_list_of(_name), default=())
     worker_name: str = _setting(_name, default_factory=socket.gethostname)
     worker_max_time: float = _setting(_seconds(0), default=0.0)
     worker_grace_seconds: float = _setting(_seconds(0), default=100.0)
+    whisper_model: str = _setting(str, shared=True, default="openai/whisper-small")
 
     def __post_init__(self) -> None:
-        url = self.web_api_base
-        if self.require_https and urlsplit(url).scheme == "http" and not is_loopback(url):
+        if self.require_https and is_exposed(self.web_api_base):
             raise StartupError(
                 "WEB_API_BASE is plain http://, which would expose the token and the jobs; "
                 "use https://, or set REQUIRE_HTTPS=false on a network that you trust"
             )
 
 
-SETTING_NAMES = frozenset(
-    setting.name.upper()
-    for role in (WebSettings, WorkerSettings)
-    for setting in dataclasses.fields(role)
-)
+_FIELDS = (*dataclasses.fields(WebSettings), *dataclasses.fields(WorkerSettings))
+SETTING_NAMES = frozenset(setting.name.upper() for setting in _FIELDS)
+PRIVATE_NAMES = frozenset(one.name.upper() for one in _FIELDS if not one.metadata["shared"])

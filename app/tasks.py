@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import itertools
 import random
-from collections.abc import AsyncIterator, Coroutine, Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 
 async def wait_for(event: asyncio.Event, timeout_s: float | None) -> bool:
@@ -38,17 +41,34 @@ def reconnect_delays(longest_s: float) -> Iterator[float]:
 
 
 @contextlib.asynccontextmanager
-async def background(**loops: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
-    """Runs named loops beside the block. If one of them fails, so does the block."""
+async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
+    """A TaskGroup that raises its first error as it is, so that callers can catch it."""
     try:
         async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(loop, name=name) for name, loop in loops.items()]
-            yield
-            for task in tasks:
-                task.cancel()
+            yield group
     except BaseExceptionGroup as errors:
-        if len(errors.exceptions) > 1:
-            raise
-        # Callers catch what they raised, which they could not if it came in a group.
         error = errors.exceptions[0]
         raise error from error.__cause__
+
+
+async def each(items: Iterable[T], call: Callable[[T], Awaitable[object]], at_once: int) -> None:
+    """Calls for every item, a few at a time, and stops at the first error."""
+    left = iter(items)
+
+    async def work(first: T) -> None:
+        for item in itertools.chain([first], left):
+            await call(item)
+
+    async with task_group() as group:
+        for first in itertools.islice(left, at_once):
+            group.create_task(work(first))
+
+
+@contextlib.asynccontextmanager
+async def background(**loops: Coroutine[Any, Any, None]) -> AsyncIterator[None]:
+    """Runs named loops beside the block. If one of them fails, so does the block."""
+    async with task_group() as group:
+        tasks = [group.create_task(loop, name=name) for name, loop in loops.items()]
+        yield
+        for task in tasks:
+            task.cancel()

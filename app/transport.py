@@ -1,16 +1,17 @@
-"""JSON requests to the web role, for both the producers' client and the worker."""
+"""Requests to the web role, for both the producers' client and the worker."""
 
 import asyncio
 import io
-from collections.abc import Mapping
+from collections.abc import AsyncIterable, Mapping
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import msgspec
+from yarl import URL
 
 from app.limits import MIB
-from app.settings import is_loopback
+from app.settings import is_exposed, is_loopback
 from app.wire import ErrorBody
 
 CONNECT_TIMEOUT_S = 10
@@ -22,13 +23,22 @@ _encode = msgspec.json.Encoder().encode
 class Refused(Exception):
     """The web role, or a proxy before it, answered with an error."""
 
-    def __init__(self, status: int, code: str, message: str) -> None:
+    def __init__(self, status: int, code: str, message: str, *, from_store: bool = False) -> None:
         super().__init__(f"{status} {code}: {message}")
-        self.status, self.code, self.message = status, code, message
+        self.status, self.code, self.message, self.from_store = status, code, message, from_store
+
+
+def refusal(response: aiohttp.ClientResponse, content: bytes) -> Refused:
+    try:
+        problem = msgspec.json.decode(content, type=ErrorBody).error
+    except (msgspec.DecodeError, UnicodeError):
+        message = f"{response.url.origin()} did not answer as Towline does ({response.reason})"
+        return Refused(response.status, "not_towline", message)
+    return Refused(response.status, problem.code, problem.message)
 
 
 def _proxy_for(url: str) -> str | None:
-    """HTTPS_PROXY and its kin, read once. trust_env would send loopback through them too."""
+    """HTTPS_PROXY and its kin. trust_env would send loopback through them too."""
     parts = urlsplit(url)
     if is_loopback(url) or proxy_bypass(parts.netloc):
         return None
@@ -36,10 +46,14 @@ def _proxy_for(url: str) -> str | None:
 
 
 class Transport:
-    def __init__(self, base_url: str, token: str) -> None:
+    def __init__(self, base_url: str, token: str, *, require_https: bool = True) -> None:
+        """`require_https` is for signed URLs: the caller has chosen `base_url` itself."""
         self.base_url = base_url.rstrip("/")
+        self._require_https = require_https
+        self._authorization = {"Authorization": f"Bearer {token}"}
+        self._for_files: aiohttp.ClientSession | None = None
         self._session = aiohttp.ClientSession(
-            headers={"Authorization": f"Bearer {token}", "Content-Type": "application/json"},
+            headers={**self._authorization, "Content-Type": "application/json"},
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
             proxy=_proxy_for(base_url),
@@ -71,12 +85,47 @@ class Transport:
             content = await response.read()
         if response.status < 300:
             return content
-        try:
-            problem = msgspec.json.decode(content, type=ErrorBody).error
-        except (msgspec.DecodeError, UnicodeError):
-            message = f"{self.base_url} did not answer as Towline does ({response.reason})"
-            raise Refused(response.status, "not_towline", message) from None
-        raise Refused(response.status, problem.code, problem.message)
+        raise refusal(response, content)
+
+    async def open(
+        self,
+        method: str,
+        target: str,
+        headers: Mapping[str, str],
+        *,
+        data: AsyncIterable[memoryview] | None = None,
+        silence_s: float | None = None,
+    ) -> aiohttp.ClientResponse:
+        """A file's bytes, to or from a path on the web or a URL that it signed.
+
+        The token goes to the web alone.
+        """
+        url = target
+        if target.startswith("/"):
+            url, headers = (
+                str(URL(self.base_url)).rstrip("/") + target,
+                {**headers, **self._authorization},
+            )
+        elif self._require_https and is_exposed(url):
+            message = "the bucket's URL is plain http://; set S3_WORKER_ENDPOINT_URL on the web"
+            raise Refused(426, "https_required", message, from_store=True)
+        self._for_files = self._for_files or aiohttp.ClientSession(
+            headers={"Accept-Encoding": "identity"},
+            auto_decompress=False,
+            connector=aiohttp.TCPConnector(limit=0),
+            cookie_jar=aiohttp.DummyCookieJar(),
+        )
+        return await self._for_files.request(
+            method,
+            URL(url, encoded=True),  # Any change to it would break its signature.
+            headers=headers,
+            data=data,
+            proxy=_proxy_for(url),
+            allow_redirects=False,
+            timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_read=silence_s),
+        )
 
     async def close(self) -> None:
         await self._session.close()
+        if self._for_files:
+            await self._for_files.close()

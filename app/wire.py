@@ -9,6 +9,9 @@ DEFAULT_QUEUE = "default"
 DEFAULT_PRIORITY = 5
 MAX_PRIORITY = 255
 MAX_WAIT_S = 25  # Below the idle timeouts of common proxies.
+SHA256_HEADER = "X-Checksum-Sha256"
+MAX_FILES = 1000  # Inputs of one job; and outputs.
+FILE_ROLE = r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}"
 _TEN_YEARS_S = 10 * 365 * 86400
 
 # Each description completes the sentence "<field> must be ..." in an error.
@@ -34,9 +37,40 @@ MaxAttempts = Annotated[int, Meta(ge=1, le=10_000, description="a whole number f
 Moment = Annotated[
     datetime, Meta(tz=True, description='a time with its zone, such as "2030-01-31T09:00:00+07:00"')
 ]
+FileRole = Annotated[str, Meta(pattern=rf"\A{FILE_ROLE}\Z")]  # What a job calls a file: "source".
+FileName = Annotated[
+    str,
+    Meta(
+        min_length=1,
+        max_length=1000,
+        pattern=r"\A[^\x00]*\Z",
+        description="a text of 1 to 1000 characters, without NUL",
+    ),
+]
+Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z", description="64 lower-case hex digits")]
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
 Outcome = Literal["done", "failed", "cancelled", "lost", "interrupted"]
 ENDED = frozenset({"done", "failed", "cancelled"})
+
+
+class StoreKey(Struct, forbid_unknown_fields=True):
+    """A file that the producer's own app keeps in the store."""
+
+    key: str
+
+
+_ROLES = f"up to {MAX_FILES} names of letters, digits, _ and -"
+Files = Annotated[
+    dict[FileRole, str | StoreKey],
+    Meta(
+        max_length=MAX_FILES,
+        description=f'{_ROLES}, each with an id or a key: {{"source": {{"key": "docs/7.pdf"}}}}',
+    ),
+]
+SaveTo = Annotated[
+    dict[FileRole, str],
+    Meta(max_length=MAX_FILES, description=f'{_ROLES}, each with a key: {{"pdf": "docs/7.pdf"}}'),
+]
 
 
 class NewJob(Struct, forbid_unknown_fields=True, omit_defaults=True):
@@ -53,6 +87,57 @@ class NewJob(Struct, forbid_unknown_fields=True, omit_defaults=True):
     timeout: Timeout | None = None
     key: Name | None = None
     meta: Any = None
+    files: Files | None = None
+    save_to: SaveTo | None = None
+
+
+class File(Struct, omit_defaults=True):
+    id: str
+    name: str
+    size: int
+    sha256: str
+    key: str | None = None  # For an output that was saved to a key.
+
+
+class Input(Struct, omit_defaults=True):
+    """An upload, with its id; or a key, whose content is its owner's to change."""
+
+    name: str
+    id: str | None = None
+    size: int | None = None
+    sha256: str | None = None
+    key: str | None = None
+
+
+class JobFiles(Struct):
+    inputs: dict[str, Input] = {}
+    save_to: dict[str, str] = {}
+
+
+class NewUpload(Struct, forbid_unknown_fields=True):
+    name: FileName
+    size: Annotated[int, Meta(ge=0, description="a number of bytes")]
+
+
+class Upload(Struct):
+    part_bytes: int
+    stored_parts: list[int]  # Parts count from 1.
+    direct: bool  # Parts go straight to the store, each to a URL that the web signs.
+    file: File | None  # Once it is finished.
+
+
+class Checksum(Struct, forbid_unknown_fields=True):
+    sha256: Sha256
+
+
+class SignedRequest(Struct):
+    url: str
+    headers: dict[str, str]
+
+
+class Progress(Struct, forbid_unknown_fields=True):
+    fraction: Annotated[float, Meta(ge=0, le=1, description="a number from 0 to 1")] | None = None
+    message: Annotated[str | None, Meta(description="a text")] = None
 
 
 class Accepted(Struct, omit_defaults=True):
@@ -94,6 +179,7 @@ class JobSummary(Struct):
     worker: str | None
     error: str | None
     waiting_for: str | None
+    progress: Progress | None
 
 
 class Job(JobSummary):
@@ -101,6 +187,9 @@ class Job(JobSummary):
     payload: Any
     result: Any
     history: list[PastAttempt]
+    files: dict[str, File]  # Its outputs, once it is done.
+    inputs: dict[str, Input]
+    save_to: dict[str, str]
 
 
 class JobPage(Struct):

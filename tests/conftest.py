@@ -2,11 +2,13 @@ import asyncio
 import contextlib
 import itertools
 import os
+import shutil
 
 import asyncpg
 import pytest
 import uvloop
 from hypothesis import settings
+from stores import Bucket, Folder, running_minio
 from support import JOB_FILES, SETTINGS, Processes, Web
 
 from app.queue.database import open_database
@@ -37,6 +39,15 @@ def pytest_runtest_makereport():
         report.outcome = "failed"
         report.longrepr = f"nothing may be skipped in CI: {report.longrepr}"
     return report
+
+
+@pytest.fixture(autouse=True)
+def state_dir(tmp_path_factory, monkeypatch):
+    """Where the roles that a test starts keep their files."""
+    folder = tmp_path_factory.mktemp("state")
+    monkeypatch.setenv("TEST_STATE_DIR", str(folder))
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    return folder
 
 
 @pytest.fixture(scope="session")
@@ -81,11 +92,33 @@ async def db(database_url):
         yield database
 
 
+@pytest.fixture(scope="session")
+def minio_url(tmp_path_factory):
+    if not shutil.which("minio"):
+        pytest.skip("minio is not installed")
+    with running_minio(tmp_path_factory.mktemp("minio")) as url:
+        yield url
+
+
 @pytest.fixture
-def both(database_url):
+def bucket(minio_url):
+    return Bucket(minio_url)
+
+
+@pytest.fixture(params=["local", "s3"])
+def disk(request, state_dir):
+    """Each back end in turn: its `settings`, and a view of it from outside."""
+    if request.param == "s3":
+        return request.getfixturevalue("bucket")
+    return Folder(state_dir / "files")
+
+
+@pytest.fixture
+def both(database_url, state_dir):
     """`async with both(...) as client`: both roles, with the tests' job files."""
     return lambda *files, **given: both_roles(
-        *(files or JOB_FILES), **{"database_url": database_url, **SETTINGS, **given}
+        *(files or JOB_FILES),
+        **{"database_url": database_url, "state_dir": state_dir, **SETTINGS, **given},
     )
 
 

@@ -25,13 +25,20 @@ from app.worker.worker import Worker
 
 ROOT = Path(__file__).parent.parent
 TOWLINE = Path(sys.executable).with_name("towline")
-JOB_FILES = [ROOT / "tests/job_files/jobs.toml", ROOT / "tests/job_files/jobs.py"]
+JOB_FILES = [
+    ROOT / "tests/job_files" / name
+    for name in ("jobs.toml", "jobs.py", "file_jobs.toml", "file_jobs.py")
+]
 API_TOKEN, WORKER_TOKEN = "api-secret", "worker-secret"
 SETTINGS = {"api_token": API_TOKEN, "worker_token": WORKER_TOKEN, "worker_concurrency": 4}
 
 
 def environment(**given):
-    base = {"app_jobs": ",".join(map(str, JOB_FILES)), "port": 0, "require_https": False}
+    base = {"state_dir": os.environ["TEST_STATE_DIR"]} | {
+        "app_jobs": ",".join(map(str, JOB_FILES)),
+        "port": 0,
+        "require_https": False,
+    }
     return {name.upper(): str(value) for name, value in (base | SETTINGS | given).items()}
 
 
@@ -78,7 +85,11 @@ def alive(pid):
 class Answer:
     status: int
     headers: dict
-    text: str
+    body: bytes
+
+    @property
+    def text(self):
+        return self.body.decode()
 
     @property
     def json(self):
@@ -98,7 +109,7 @@ async def http(url, method, path, body=None, *, token=None, headers=(), **option
         aiohttp.ClientSession(headers=headers) as session,
         session.request(method, url + path, data=data and io.BytesIO(data), **options) as got,
     ):
-        return Answer(got.status, dict(got.headers), await got.text())
+        return Answer(got.status, dict(got.headers), await got.read())
 
 
 @dataclass
@@ -121,6 +132,9 @@ class Web:
 
     def post(self, path, body=None, **options):
         return http(self.url, "POST", path, body, **options)
+
+    def put(self, path, body=None, **options):
+        return http(self.url, "PUT", path, body, **options)
 
     async def claim(self, **fields):
         """One job by the single-job route, or None."""

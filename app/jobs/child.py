@@ -6,7 +6,6 @@ import pickle
 import socket
 import sys
 import threading
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -16,8 +15,7 @@ from app.errors import StartupError
 from app.jobs.child_pool import LENGTH_BYTES, frame
 from app.jobs.context import BlockingContext
 from app.jobs.failures import Failure, JobError
-from app.jobs.process import Finished
-from app.jobs.python_jobs import import_definitions
+from app.jobs.python_jobs import Definition, import_definitions
 from app.jobs.values import decode_payload, encode_result
 from app.logs import log_to_stderr
 from app.protocol import ClaimedJob
@@ -40,18 +38,18 @@ class _Worker:
     def receive(self) -> Any:
         return pickle.loads(self._stream.read(int.from_bytes(self._stream.read(LENGTH_BYTES))))
 
-    def run(self, *argv: str, **options: object) -> Finished:
+    def ask(self, member: str, *arguments: object, **options: object) -> Any:
         with self._one_question:
-            self.send("run", (argv, options))
-            answer: Finished | Exception = self.receive()
+            self.send("ask", (member, arguments, options))
+            answer = self.receive()
         if isinstance(answer, Exception):
             raise answer
         return answer
 
 
-def _functions(file: str) -> dict[str, Callable[..., Any]]:
+def _definitions(file: str) -> dict[str, Definition]:
     try:
-        return {found.name: found.function for found in import_definitions(Path(file))}
+        return {found.name: found for found in import_definitions(Path(file))}
     except StartupError as error:
         raise JobError(
             f"{Path(file).name} could not be imported in the handler's process; "
@@ -66,8 +64,9 @@ def serve(file: str) -> None:
         job = msgspec.json.decode(worker.receive(), type=ClaimedJob)
         os.environ["TOWLINE_JOB_ID"] = str(job.job_id)
         try:
-            handler = _functions(file)[job.type]
-            value = handler(BlockingContext(job, worker.run), decode_payload(job.payload))
+            found = _definitions(file)[job.type]
+            payload = decode_payload(job.payload, found.payload_type)
+            value = found.function(BlockingContext(job, worker.ask), payload)
             result = bytes(encode_result(value))
         except BaseException as error:
             worker.send("failed", Failure.of(error))

@@ -5,6 +5,7 @@ socket is in child.py. Messages are pickles, each after its length.
 """
 
 import asyncio
+import inspect
 import os
 import pickle
 import socket
@@ -45,11 +46,14 @@ class _Child:
             except (asyncio.IncompleteReadError, ConnectionError):
                 code = await asyncio.shield(self.exited)
                 raise Failure(f"HandlerCrashed: {code}", "", fatal=False) from None
-            if kind != "run":
+            if kind != "ask":
                 return Raw(body) if kind == "done" else body
-            argv, options = body
+            member, arguments, options = body
             try:
-                self.writer.write(frame(await context.run(*argv, **options)))
+                answer = getattr(context, member)
+                if callable(answer):
+                    answer = answer(*arguments, **options)
+                self.writer.write(frame(await answer if inspect.isawaitable(answer) else answer))
             except Exception as error:
                 self.writer.write(frame(error))
 
@@ -76,8 +80,8 @@ class ChildPool:
             await child.stop()
             raise
         self._idle.append(child)
-        if len(self._idle) > self._max_idle:
-            await self._idle.pop(0).stop()
+        if len(self._idle) > self._max_idle and (spare := self._take_spare()):
+            await spare.stop()
         if isinstance(answer, Failure):
             raise answer
         return answer
@@ -89,6 +93,14 @@ class ChildPool:
     def _take_idle(self, job_type: JobType) -> _Child | None:
         for index, child in reversed(list(enumerate(self._idle))):
             if child.job_type is job_type and not child.exited.done():
+                return self._idle.pop(index)
+        return None
+
+    def _take_spare(self) -> _Child | None:
+        """Never a type's last one, which may hold a model that took minutes to load."""
+        for index, child in enumerate(self._idle):
+            later = self._idle[index + 1 :]
+            if child.exited.done() or any(one.job_type is child.job_type for one in later):
                 return self._idle.pop(index)
         return None
 

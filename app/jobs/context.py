@@ -2,19 +2,35 @@
 
 import asyncio
 import errno
+import math
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from msgspec.structs import astuple
+
+from app.jobs import sandbox
 from app.jobs.failures import JobError, ProgramFailed
 from app.jobs.job_type import JobType
 from app.jobs.process import Finished, run_program
+from app.jobs.scratch import Scratch
+from app.limits import MAX_PROGRESS_CHARACTERS, excerpt
 from app.protocol import ClaimedJob
+from app.wire import Progress
 
 if TYPE_CHECKING:
     from app.jobs.runner import Runner
 
 Argument = str | os.PathLike[str]
+
+
+def _progress(fraction: float | None, message: str | None) -> Progress:
+    """An estimate may overshoot, and that is no reason to fail a job."""
+    if isinstance(fraction, str) or not isinstance(message, str | None):
+        raise TypeError('write ctx.progress(0.5, "a message"), or ctx.progress(message="...")')
+    known = None if fraction is None or math.isnan(fraction) else min(max(float(fraction), 0), 1)
+    return Progress(known, message and excerpt(message, MAX_PROGRESS_CHARACTERS))
 
 
 class _JobFacts:
@@ -43,6 +59,12 @@ class _JobFacts:
     def group(self) -> str | None:
         return self._job.group
 
+    @property
+    def input_names(self) -> dict[str, str]:
+        """For each input, the name that its file was uploaded with. Treat that as untrusted."""
+        inputs = self._job.files.inputs if self._job.files else {}
+        return {role: given.name for role, given in inputs.items()}
+
 
 class Context(_JobFacts):
     """For an `async def` handler."""
@@ -56,28 +78,80 @@ class Context(_JobFacts):
         # The tasks that are in `run` now; None once the attempt has ended.
         self._callers: list[asyncio.Task[Any]] | None = []
 
+    @property
+    def scratch(self) -> Path:
+        """A private folder, which is removed when the attempt ends."""
+        return self._scratch().path
+
+    @property
+    def cores(self) -> int:
+        """This job's share of the worker's cores, just now."""
+        return self._runner.cores_each()
+
+    @property
+    def max_result_bytes(self) -> int:
+        return self._runner.limits.payload_bytes
+
+    async def input(self, role: str) -> Path:
+        if path := self._scratch().inputs.get(role):
+            return path
+        raise JobError(f"files.{role} is missing; this job type needs it", fatal=True)
+
+    def output(self, role: str, filename: str | None = None) -> Path:
+        """Where to write an output. `filename` is what a download will call it."""
+        scratch = self._scratch()
+        if filename is None and role in scratch.outputs:
+            return scratch.outputs[role].path
+        return scratch.add_output(role, filename or self._job_type.options.outputs.get(role, role))
+
+    def progress(self, fraction: float | None = None, message: str | None = None) -> None:
+        """Shows on the job how far it has come, from 0 to 1. It is cheap to call often."""
+        if self._callers is not None:
+            self._runner.progress.say(self._job, _progress(fraction, message))
+
+    def _scratch(self) -> Scratch:
+        if self._callers is None:
+            raise RuntimeError("this job has ended, and its scratch folder is gone")
+        return self._runner.scratch_for(self._job)
+
     async def run(
-        self, program: Argument, *arguments: Argument, stdin: str | bytes = b"", check: bool = True
+        self,
+        program: Argument,
+        *arguments: Argument,
+        stdin: str | bytes = b"",
+        check: bool = True,
+        env: Mapping[str, str] | None = None,
+        on_line: Callable[[str], object] | None = None,
     ) -> Finished:
-        """Runs a program, never through a shell. With `check`, a code other than 0 raises."""
+        """Runs a program, never through a shell. With `check`, a code other than 0 raises.
+
+        `on_line` is given each line of its stdout as it comes.
+        """
         job_type, callers, caller = self._job_type, self._callers, asyncio.current_task()
         if callers is None or caller is None:
             raise RuntimeError("this job has ended, so it can start no more programs")
         path = job_type.find_program(os.fspath(program))
         if path is None:
             raise FileNotFoundError(f"{program} is not installed; list it in the job's `requires`")
-        argv = [*job_type.launcher, path, *(os.fspath(part) for part in arguments)]
+        argv = [path, *(os.fspath(part) for part in arguments)]
         if "\0" in "".join(argv):
             raise JobError("a program's argument cannot hold NUL; pass it on stdin", fatal=True)
+        cwd, variables = job_type.cwd, {**job_type.environment, "TOWLINE_JOB_ID": str(self.job_id)}
+        if job_type.options.sandbox:
+            argv = sandbox.confined(argv, self.scratch)
+            cwd = variables["HOME"] = variables["TMPDIR"] = str(self.scratch)
+        elif self._job.files and "TMPDIR" not in job_type.options.env:
+            variables["TMPDIR"] = str(self.scratch)  # Copies of its inputs go when they do.
         callers.append(caller)
         try:
             done = await run_program(
-                argv,
+                [*job_type.launcher, *argv],
                 stdin=stdin.encode() if isinstance(stdin, str) else stdin,
-                env={**job_type.environment, "TOWLINE_JOB_ID": str(self.job_id)},
-                cwd=job_type.cwd,
+                env={**variables, **env} if env else variables,
+                cwd=cwd,
                 max_stdout_bytes=self._runner.limits.payload_bytes,
                 watchdog=self._runner.watchdog,
+                on_line=on_line,
             )
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOEXEC, errno.EACCES):
@@ -100,12 +174,39 @@ class BlockingContext(_JobFacts):
 
     __slots__ = ("_ask_worker",)
 
-    def __init__(self, job: ClaimedJob, ask_worker: Callable[..., Finished]) -> None:
+    def __init__(self, job: ClaimedJob, ask_worker: Callable[..., Any]) -> None:
         self._job = job
-        self._ask_worker = ask_worker
+        self._ask_worker = ask_worker  # Takes the name of one of Context's members, and arguments.
+
+    @property
+    def scratch(self) -> Path:
+        return Path(self._ask_worker("scratch"))
+
+    @property
+    def cores(self) -> int:
+        return int(self._ask_worker("cores"))
+
+    @property
+    def max_result_bytes(self) -> int:
+        return int(self._ask_worker("max_result_bytes"))
+
+    def input(self, role: str) -> Path:
+        return Path(self._ask_worker("input", role))
+
+    def output(self, role: str, filename: str | None = None) -> Path:
+        return Path(self._ask_worker("output", role, filename))
+
+    def progress(self, fraction: float | None = None, message: str | None = None) -> None:
+        self._ask_worker("progress", *astuple(_progress(fraction, message)))
 
     def run(
-        self, program: Argument, *arguments: Argument, stdin: str | bytes = b"", check: bool = True
+        self,
+        program: Argument,
+        *arguments: Argument,
+        stdin: str | bytes = b"",
+        check: bool = True,
+        env: Mapping[str, str] | None = None,
     ) -> Finished:
         argv = [os.fspath(part) for part in (program, *arguments)]
-        return self._ask_worker(*argv, stdin=stdin, check=check)
+        done: Finished = self._ask_worker("run", *argv, stdin=stdin, check=check, env=env)
+        return done

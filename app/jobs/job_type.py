@@ -1,6 +1,7 @@
 """A job type: its name, its options and how to run it."""
 
 import hashlib
+import importlib.util
 import os
 import random
 import re
@@ -15,10 +16,11 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from app.errors import StartupError
+from app.jobs import sandbox
 from app.jobs.payload_fields import PayloadFields
-from app.settings import SETTING_NAMES
+from app.settings import PRIVATE_NAMES
 from app.validation import explain
-from app.wire import Delay, MaxAttempts, Name, Timeout
+from app.wire import Delay, FileName, FileRole, MaxAttempts, Name, Timeout
 
 if TYPE_CHECKING:
     from app.jobs.context import Context
@@ -29,10 +31,11 @@ MAX_DOUBLED_BACKOFF_S = 3600
 _INHERITED = re.compile(r"PATH|HOME|USER|LOGNAME|LANG|LANGUAGE|LC_\w+|TZ|TMPDIR")
 
 Text = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
+_Flag = Annotated[bool, Meta(description="true or false, without quotes")]
 _Variable = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]*\Z")]
 
 
-class Options(Struct, forbid_unknown_fields=True, frozen=True):
+class Options(Struct, forbid_unknown_fields=True, frozen=True, omit_defaults=True):
     """What jobs.toml and @job can both set."""
 
     timeout: Timeout = 600
@@ -46,7 +49,17 @@ class Options(Struct, forbid_unknown_fields=True, frozen=True):
         Meta(description="a table of patterns such as { size = '\\d+' }; quote a name with dots"),
     ] = {}
     requires: Annotated[list[Text], Meta(description='a list of programs such as ["ffmpeg"]')] = []
-    report_output: Annotated[bool, Meta(description="true or false, without quotes")] = False
+    imports: Annotated[
+        list[_Variable], Meta(description='a list of Python modules such as ["numpy"]')
+    ] = []
+    inputs: Annotated[list[FileRole], Meta(description='a list of names such as ["source"]')] = []
+    outputs: Annotated[
+        dict[FileRole, FileName],
+        Meta(description='a table of file names such as { thumb = "thumb.jpg" }'),
+    ] = {}
+    concurrency: Annotated[int, Meta(ge=1, description="a whole number, 1 or more")] | None = None
+    sandbox: _Flag = False
+    report_output: _Flag = False
     cwd: Annotated[Text, Meta(description="a folder, in quotes")] = "."
     env: Annotated[
         dict[_Variable, Text], Meta(description='a table of texts such as { THREADS = "1" }')
@@ -65,7 +78,7 @@ class Options(Struct, forbid_unknown_fields=True, frozen=True):
     ] = []
 
     def __post_init__(self) -> None:
-        if ours := SETTING_NAMES.intersection(self.pass_env):
+        if ours := PRIVATE_NAMES.intersection(self.pass_env):
             raise ValueError(f"pass_env may not name Towline's own {min(ours)}; remove it")
         for key, pattern in self.params.items():
             try:
@@ -90,6 +103,9 @@ class JobType:
     source: str = ""  # The Python behind the handler, if there is any.
     placeholders: Sequence[str] = ()
     folder: Path | None = None  # Where a relative `cwd` starts, if not beside `file`.
+    payload_type: Any = None  # What the payload is checked against, and decoded as.
+    settings: Mapping[str, str] = field(default_factory=dict)  # Ours that `pass_env` may name.
+    built_in: bool = False
     _programs: dict[str, str] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -101,7 +117,7 @@ class JobType:
 
     @cached_property
     def fields(self) -> PayloadFields:
-        return PayloadFields(self.placeholders, self.options.params)
+        return PayloadFields(self.placeholders, self.options.params, self.payload_type)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -117,7 +133,7 @@ class JobType:
     def environment(self) -> Mapping[str, str]:
         inherited = {
             name: value
-            for name, value in os.environ.items()
+            for name, value in {**os.environ, **self.settings}.items()
             if _INHERITED.fullmatch(name) or name in self.options.pass_env
         }
         return inherited | self.options.env
@@ -151,7 +167,10 @@ class JobType:
             if not self.find_program(program):
                 where = f"an executable file in {self.cwd}" if "/" in program else "on PATH"
                 return f"{program} is not {where}"
-        return None
+        for module in self.options.imports:
+            if not importlib.util.find_spec(module):
+                return f"the Python module {module} is not installed"
+        return sandbox.why_unavailable() if self.options.sandbox else None
 
 
 def retry_delay_s(options: Options, attempt: int) -> float:

@@ -6,6 +6,7 @@ We hold the child's end too, until it has ended. Its exit then wakes no reader a
 import asyncio
 import contextlib
 import os
+from collections.abc import Callable
 
 _TAIL_BYTES = 16_384
 _READ_BYTES = 65_536
@@ -35,8 +36,34 @@ class Capture:
         return (self.head[:_TAIL_BYTES] + b"\n[... cut ...]\n" + tail).decode(errors="replace")
 
 
+class Lines:
+    """Passes on a stream line by line. The callback's first error is raised at the end."""
+
+    def __init__(self, callback: Callable[[str], object]) -> None:
+        self._callback = callback
+        self._unfinished = b""
+        self.error: Exception | None = None
+
+    def add(self, chunk: bytes) -> None:
+        *lines, rest = (self._unfinished + chunk).split(b"\n")
+        self._unfinished = rest[:_READ_BYTES]
+        for line in lines:
+            if not self.error:
+                try:
+                    self._callback(line.removesuffix(b"\r").decode(errors="replace"))
+                except Exception as error:
+                    self.error = error
+
+    def end(self) -> None:
+        if self._unfinished:
+            self.add(b"\n")
+        if self.error:
+            raise self.error
+
+
 class Output:
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, lines: Lines | None = None) -> None:
+        self._lines = lines
         self._ours, self.theirs = os.pipe()
         os.set_blocking(self._ours, False)
         self._watched = False
@@ -63,6 +90,8 @@ class Output:
             return 0
         if chunk:
             self.capture.add(chunk)
+            if self._lines:
+                self._lines.add(chunk)
         return len(chunk)
 
 

@@ -5,11 +5,11 @@ import contextlib
 import functools
 import os
 import signal
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from app.jobs.pipes import Capture, Input, Output
+from app.jobs.pipes import Capture, Input, Lines, Output
 from app.jobs.watchdog import Watchdog
 from app.limits import MIB, TooLarge
 
@@ -121,9 +121,11 @@ async def run_program(
     cwd: str,
     max_stdout_bytes: int,
     watchdog: Watchdog,
+    on_line: Callable[[str], object] | None = None,
 ) -> Finished:
     """Runs a program to its end. Whatever it leaves running is killed, on cancellation too."""
     pipes: list[Input | Output] = []
+    lines = Lines(on_line) if on_line else None
 
     def watch_pipes() -> None:
         for pipe in pipes:
@@ -132,7 +134,7 @@ async def run_program(
     # Watching costs twenty system calls, which a program that is over by then doesn't need.
     timer = asyncio.get_running_loop().call_later(_WATCH_PIPES_AFTER_S, watch_pipes)
     try:
-        pipes.append(out := Output(max_stdout_bytes))
+        pipes.append(out := Output(max_stdout_bytes, lines))
         pipes.append(err := Output(_STDERR_BYTES))
         if stdin:
             pipes.append(Input(stdin))
@@ -155,4 +157,6 @@ async def run_program(
         timer.cancel()
         for pipe in pipes:
             pipe.close()
+    if lines:
+        lines.end()
     return Finished(code, out.capture, err.capture)

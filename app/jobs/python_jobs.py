@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import msgspec
 from msgspec import Raw
 
 from app.errors import StartupError
@@ -27,14 +28,18 @@ class Definition:
     name: str
     function: Callable[..., Any]
     options: dict[str, Any]
+    payload_type: Any
     importing: set[str]  # The modules that were being imported when it was defined.
 
 
 _definitions: list[Definition] = []
 
 
-def job(name: str, **options: Any) -> Callable[[F], F]:
-    """Makes `function(ctx, payload)` a job type, with the options that jobs.toml has."""
+def job(name: str, *, payload: Any = None, **options: Any) -> Callable[[F], F]:
+    """Makes `function(ctx, payload)` a job type, with the options that jobs.toml has.
+
+    `payload` is a type that msgspec can decode, such as a dataclass. Posts are checked against it.
+    """
     if not isinstance(name, str):
         raise TypeError('@job needs a name: write @job("invoice.read")')
 
@@ -43,7 +48,7 @@ def job(name: str, **options: Any) -> Callable[[F], F]:
         importing = {
             f.f_globals.get("__name__", "") for f in frames if f.f_code.co_name == "<module>"
         }
-        _definitions.append(Definition(name, function, options, importing))
+        _definitions.append(Definition(name, function, options, payload, importing))
         return function
 
     return define
@@ -112,7 +117,13 @@ def _job_type(definition: Definition, file: Path) -> JobType:
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
         raise StartupError(f"{where}: the function must return its result, not yield it")
     options = read_options(definition.options, Options, where)
-    return JobType(definition.name, options, _handler(function), file, _source(function, file))
+    if (kind := definition.payload_type) is not None:
+        try:
+            msgspec.json.Decoder(kind)
+        except (TypeError, NameError) as error:
+            raise StartupError(f"{where}: payload must be a type for JSON: {error}") from None
+    handler, source = _handler(function), _source(function, file)
+    return JobType(definition.name, options, handler, file, source, payload_type=kind)
 
 
 def _handler(function: Callable[..., Any]) -> Handler:
@@ -120,10 +131,11 @@ def _handler(function: Callable[..., Any]) -> Handler:
     in_worker = is_async(inspect.unwrap(function, stop=is_async))
 
     def call(ctx: Context, payload: Raw) -> Any:
-        if ctx._job_type.fields.names:
-            ctx._job_type.fields.read(payload)  # The web's `params` may be older than ours.
+        job_type = ctx._job_type
+        if job_type.fields.has_checks:
+            job_type.fields.read(payload)  # The web's checks may be older than ours.
         if in_worker:
-            return _in_own_context(function(ctx, decode_payload(payload)))
+            return _in_own_context(function(ctx, decode_payload(payload, job_type.payload_type)))
         return ctx._runner.children.call(ctx)
 
     return call

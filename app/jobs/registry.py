@@ -1,8 +1,9 @@
 """All the job types that this machine's files define."""
 
 import dataclasses
+import importlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
 import msgspec
@@ -15,14 +16,22 @@ from app.jobs.python_jobs import read_python
 from app.jobs.toml_jobs import read_table, read_tables
 
 Registry = Mapping[str, JobType]
+BUILT_IN: list[str] = []
 
 
 async def _noop(ctx: Context, payload: Raw) -> None:
     """Does nothing: for checking that a worker is there."""
 
 
+def _built_in() -> Iterator[JobType]:
+    yield JobType("noop", Options(), _noop, Path(__file__))
+    for name in BUILT_IN:
+        module = importlib.import_module(f"app.jobs.{name}")
+        yield from read_python(Path(str(module.__file__)))
+
+
 def load_registry(files: Iterable[Path]) -> Registry:
-    types = {"noop": JobType("noop", Options(), _noop, Path(__file__))}
+    types = {one.name: dataclasses.replace(one, built_in=True) for one in _built_in()}
     files = list(dict.fromkeys(files))
     for file in files:
         if file.suffix not in (".toml", ".py"):
@@ -31,6 +40,8 @@ def load_registry(files: Iterable[Path]) -> Registry:
             raise StartupError(f"APP_JOBS: {file} is not a file that can be read; check the path")
 
     def add(new: JobType) -> None:
+        if new.name in types and types[new.name].built_in and types[new.name].source != new.source:
+            del types[new.name]  # The user's own takes its place.
         old = types.setdefault(new.name, new)
         same_function = old.source and (old.source, old.options) == (new.source, new.options)
         if old is not new and not (same_function and old.file != new.file):
@@ -59,4 +70,4 @@ def _override(original: JobType, new: JobType, keys: Iterable[str]) -> JobType:
     changes = {key: getattr(new.options, key) for key in keys}
     folder = new.file.parent if "cwd" in changes else original.folder
     options = msgspec.structs.replace(original.options, **changes)
-    return dataclasses.replace(original, options=options, folder=folder)
+    return dataclasses.replace(original, options=options, folder=folder, built_in=False)

@@ -2,17 +2,20 @@
 
 import asyncio
 import logging
+from pathlib import Path
 from typing import Any
 
 from app.jobs.child_pool import ChildPool
 from app.jobs.context import Context
-from app.jobs.failures import Failure
+from app.jobs.failures import Failure, JobError
 from app.jobs.job_type import JobType
 from app.jobs.process import TERM_GRACE_S, keep_inherited_descriptors_to_ourselves
+from app.jobs.progress import ProgressBoard
+from app.jobs.scratch import Scratch
 from app.jobs.values import encode_result
 from app.jobs.watchdog import Watchdog
 from app.limits import Limits
-from app.protocol import ClaimedJob, Report
+from app.protocol import AttemptId, ClaimedJob, Report
 
 log = logging.getLogger("towline.jobs")
 
@@ -20,28 +23,46 @@ log = logging.getLogger("towline.jobs")
 class Runner:
     """Owns what attempts share: the web's limits, the watchdog and the reusable children."""
 
-    def __init__(self, concurrency: int) -> None:
+    def __init__(self, concurrency: int, cores: int, scratch_parent: Path) -> None:
         keep_inherited_descriptors_to_ourselves()
         self.limits = Limits()
         self.watchdog = Watchdog()
         self.children = ChildPool(self.watchdog, max_idle=concurrency)
+        self.progress = ProgressBoard()
+        self.scratches: dict[AttemptId, Scratch] = {}  # Whoever ends an attempt removes its own.
+        self._scratch_parent, self._cores, self._running = scratch_parent, cores, 0
+
+    def scratch_for(self, job: ClaimedJob) -> Scratch:
+        """Made on first use, since most quick jobs have no need of one."""
+        attempt = job.job_id, job.token
+        if attempt not in self.scratches:
+            self.scratches[attempt] = Scratch(self._scratch_parent, job.job_id)
+        return self.scratches[attempt]
+
+    def cores_each(self) -> int:
+        return -(-self._cores // max(self._running, 1))
 
     async def run(self, job: ClaimedJob, job_type: JobType) -> Report:
         """Never raises. Whoever cancels it knows why, and replaces the report."""
         assert job_type.handler
         context = Context(job, job_type, self)
+        self._running += 1
         try:
             try:
                 value = await job_type.handler(context, job.payload)
             finally:
+                self._running -= 1
                 strays, context._callers = context._callers, None
                 if strays:
                     await _stop_strays(strays)
-            if value is None:
-                return Report(job.job_id, job.token, "done")
-            result = encode_result(value)
-            self.limits.check(result, "the result")
-            return Report(job.job_id, job.token, "done", result)
+            report = Report(job.job_id, job.token, "done")
+            if value is not None:
+                report.result = encode_result(value)
+                self.limits.check(report.result, "the result")
+            if self.scratches or job.files or job_type.options.outputs:
+                self._check_outputs(job, job_type)
+                report.publish = bool(job.files and job.files.save_to)
+            return report
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -51,6 +72,13 @@ class Runner:
                 log_failure(job, failure.text(with_output=True))
         text = failure.text(with_output=job_type.options.report_output)
         return Report(job.job_id, job.token, "failed", error=text, fatal=failure.fatal)
+
+    def _check_outputs(self, job: ClaimedJob, job_type: JobType) -> None:
+        if scratch := self.scratches.get((job.job_id, job.token)):
+            scratch.keep_written_outputs()
+        for role in (*job_type.options.outputs, *(job.files.save_to if job.files else ())):
+            if not (scratch and role in scratch.outputs):
+                raise JobError(f'the job ended without writing its output "{role}"')
 
     async def close(self) -> None:
         await self.children.close()

@@ -13,8 +13,7 @@ from app.jobs.context import Context
 from app.jobs.failures import Failure
 from app.jobs.job_type import JobType, Options, Text, read_options
 from app.jobs.payload_fields import PLACEHOLDER, fill
-
-_FILE_PLACEHOLDER = re.compile(r"\{(?:in|out)\.[^\s{}]+\}")
+from app.wire import FILE_ROLE
 
 
 class Program(Options, frozen=True):
@@ -28,9 +27,12 @@ class Program(Options, frozen=True):
     stdin: Annotated[str, Meta(description='a text such as "{payload.text}"')] = ""
     result: Annotated[Literal["text", "json"], Meta(description='"text" or "json"')] = "text"
 
-    @property
-    def placeholders(self) -> list[str]:
-        return [name for text in (*self.run, self.stdin) for name in PLACEHOLDER.findall(text)]
+    def placeholders(self, start: str) -> list[str]:
+        found = (name for text in (*self.run, self.stdin) for name in PLACEHOLDER.findall(text))
+        return [name for name in dict.fromkeys(found) if name.startswith(start)]
+
+    def roles(self, side: Literal["in.", "out."]) -> list[str]:
+        return [name.removeprefix(side) for name in self.placeholders(side)]
 
 
 def read_tables(file: Path) -> dict[str, dict[str, Any]]:
@@ -70,10 +72,17 @@ def read_table(name: str, table: dict[str, Any], file: Path) -> JobType:
             raise StartupError(f'{where}: {key} needs a program; add run = ["program", ...]')
         return JobType(name, read_options(table, Options, where), None, file)
     _check_placeholders(program, where)
+    _check_files(program, where)
+    inputs = program.roles("in.")
 
     async def run(ctx: Context, payload: Raw) -> object:
         argv, stdin = program.run, program.stdin
-        if values := ctx._job_type.fields.read(payload):
+        values = ctx._job_type.fields.read(payload)
+        for role in inputs:
+            values[f"in.{role}"] = str(await ctx.input(role))
+        for role in program.outputs:
+            values[f"out.{role}"] = str(ctx.output(role))
+        if values:
             argv, stdin = [fill(argument, values) for argument in argv], fill(stdin, values)
         done = await ctx.run(*argv, stdin=stdin)
         if program.result == "text":
@@ -84,23 +93,39 @@ def read_table(name: str, table: dict[str, Any], file: Path) -> JobType:
             problem = 'the program did not print valid JSON, as result = "json" requires'
             raise Failure(problem, done.output, fatal=False) from None
 
-    options = msgspec.structs.replace(program, requires=[program.run[0], *program.requires])
-    return JobType(name, options, run, file, placeholders=program.placeholders)
+    options = msgspec.structs.replace(
+        program,
+        requires=[program.run[0], *program.requires],
+        inputs=list(dict.fromkeys([*inputs, *program.inputs])),
+    )
+    return JobType(name, options, run, file, placeholders=program.placeholders("payload"))
+
+
+def _check_files(program: Program, where: str) -> None:
+    for role in program.roles("in."):
+        if not re.fullmatch(FILE_ROLE, role):
+            raise StartupError(f"{where}: {{in.{role}}}: name a file with letters, digits, _ and -")
+    for role in program.roles("out."):
+        if role not in program.outputs:
+            raise StartupError(
+                f'{where}: {{out.{role}}} needs its file name; add outputs = {{ {role} = "x.pdf" }}'
+            )
+    for role in program.outputs.keys() - program.roles("out."):
+        raise StartupError(f"{where}: outputs.{role}: give the program its path, as {{out.{role}}}")
 
 
 def _check_placeholders(program: Program, where: str) -> None:
     if PLACEHOLDER.search(program.run[0]):
-        raise StartupError(f"{where}: run: a payload may not choose the program; name it here")
+        raise StartupError(f"{where}: run: a producer may not choose the program; name it here")
     for text in (*program.run, program.stdin):
-        if found := _FILE_PLACEHOLDER.search(text):
-            raise StartupError(f"{where}: {found[0]}: jobs carry no files; use {{payload.x}}")
         for key in program.params:
             named = f"{{{key}}}" in text or re.search(rf"{{\s*payload\.{re.escape(key)}\s*}}", text)
-            if named and not {key, f"payload.{key}"} & set(program.placeholders):
+            if named and not {key, f"payload.{key}"} & set(program.placeholders("payload")):
                 raise StartupError(f"{where}: to use params.{key}, write exactly {{payload.{key}}}")
     for argument in program.run:
         for name in PLACEHOLDER.findall(argument):
-            if (key := name.removeprefix("payload.")) not in program.params:
+            key = name.removeprefix("payload.")
+            if name.startswith("payload") and key not in program.params:
                 raise StartupError(
                     f"{where}: run uses {{{name}}}, so params needs a pattern for it, or a "
                     f"producer could pass any option or path; add params = "

@@ -11,7 +11,10 @@ _decode = msgspec.json.Decoder().decode
 _encode = msgspec.json.Encoder().encode
 
 
-def decode_payload(payload: Raw) -> Any:
+def decode_payload(payload: Raw, kind: Any = None) -> Any:
+    """A payload that has a `kind` has been checked against it."""
+    if kind is not None:
+        return msgspec.json.decode(payload, type=kind)
     try:
         return _decode(payload)
     except msgspec.ValidationError as error:  # Valid JSON has only one way to get here.

@@ -1,17 +1,20 @@
 """Attempts: starting them by a claim, and ending them."""
 
 import secrets
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import NamedTuple
 
 import asyncpg
+import msgspec
 from msgspec import Raw
 
 from app.protocol import AttemptId, ClaimedJob
-from app.queue.database import Database
-from app.wire import MAX_PRIORITY
+from app.queue.database import Connection, Database
+from app.wire import MAX_PRIORITY, JobFiles, Progress
+
+decode_files = msgspec.json.Decoder(JobFiles).decode
 
 
 def new_token() -> int:
@@ -60,12 +63,22 @@ async def claim(db: Database, claim: Claim, turns: Turns, max_bytes: int) -> lis
         turns.last_seats,
         *claim.holder,
     )
-    for priority, seat in dict(map(itemgetter(7, 8), rows)).items():
+    for priority, seat in dict(map(itemgetter(8, 9), rows)).items():
         turns.served(priority, seat)
     token = claim.token
     return [
-        ClaimedJob(job_id, token, type_, attempt, timeout_s, queue, group, Raw(payload))
-        for job_id, type_, attempt, timeout_s, queue, group, payload, _, _ in rows
+        ClaimedJob(
+            job_id,
+            token,
+            type_,
+            attempt,
+            timeout_s,
+            queue,
+            group,
+            Raw(payload),
+            None if files is None else decode_files(files),
+        )
+        for job_id, type_, attempt, timeout_s, queue, group, payload, files, _, _ in rows
     ]
 
 
@@ -78,7 +91,9 @@ class Ended(NamedTuple):
     ready_types: list[str]
 
 
-async def end_attempts(db: Database, endings: Sequence[Ending]) -> Ended:
+async def end_attempts(
+    db: Database, endings: Sequence[Ending], transaction: Connection | None = None
+) -> Ended:
     # The function wants each job once, and in order, which also keeps two calls from deadlocking.
     if len({ending[0] for ending in endings}) < len(endings):
         endings, stale = await _one_for_each_job(db, endings)
@@ -86,7 +101,7 @@ async def end_attempts(db: Database, endings: Sequence[Ending]) -> Ended:
         stale = []
     batch = sorted(endings, key=itemgetter(0))
     ids, tokens, outcomes, results, errors, delays = zip(*batch, strict=True)
-    row = await db.functions.fetchrow(
+    row = await (transaction or db.functions).fetchrow(
         "SELECT * FROM towline.end_attempts($1, $2, $3, $4, $5, $6)",
         ids,
         tokens,
@@ -112,6 +127,44 @@ async def _one_for_each_job(
     for ending in sorted(endings, key=lambda ending: ending[:2] not in live):
         kept.setdefault(ending[0], ending)
     return list(kept.values()), [ending for ending in endings if ending is not kept[ending[0]]]
+
+
+class Held(NamedTuple):
+    type: str
+    files: JobFiles
+
+
+async def held(db: Database, attempt: AttemptId) -> Held | None:
+    """The attempt's job, if the attempt still holds it."""
+    row = await db.queries.fetchrow(
+        """
+        SELECT type, files FROM towline.running JOIN towline.jobs ON id = job_id
+        WHERE job_id = $1 AND token = $2
+        """,
+        *attempt,
+    )
+    return None if row is None else Held(row["type"], decode_files(row["files"] or "{}"))
+
+
+async def lock(transaction: Connection, attempt: AttemptId) -> bool:
+    """Keeps anyone else from ending the attempt. False if it has already lost its job."""
+    query = "SELECT true FROM towline.running WHERE job_id = $1 AND token = $2 FOR UPDATE"
+    return bool(await transaction.fetchval(query, *attempt))
+
+
+async def record_progress(db: Database, updates: Mapping[AttemptId, Progress]) -> None:
+    await db.queries.execute(
+        """
+        UPDATE towline.running r SET progress = free.progress FROM (
+            SELECT job_id, u.progress
+            FROM unnest($1::bigint[], $2::bigint[], $3::text[]) u (job_id, token, progress)
+            JOIN towline.running USING (job_id, token) FOR UPDATE OF running SKIP LOCKED) free
+        WHERE r.job_id = free.job_id
+        """,
+        [job_id for job_id, _ in updates],
+        [token for _, token in updates],
+        [msgspec.json.encode(progress).decode() for progress in updates.values()],
+    )
 
 
 async def attempt_counts(db: Database, job_ids: Collection[int]) -> dict[int, asyncpg.Record]:

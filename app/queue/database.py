@@ -4,7 +4,7 @@ import contextlib
 import logging
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import asyncpg
 
@@ -28,6 +28,10 @@ UNAVAILABLE = (
 DATABASE_ERRORS = (*UNAVAILABLE, asyncpg.PostgresError)
 CONNECT_TIMEOUT_S = 5
 STATEMENT_TIMEOUT_S = 30
+if TYPE_CHECKING:
+    Connection = asyncpg.pool.PoolConnectionProxy[asyncpg.Record]
+else:
+    Connection = asyncpg.pool.PoolConnectionProxy  # It is generic only in its stubs.
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Database:
     functions: "asyncpg.Pool[asyncpg.Record]"  # For schema.sql's functions, which pin their plans.
     queries: "asyncpg.Pool[asyncpg.Record]"  # Plans each statement for the tables as they are now.
     scans: "asyncpg.Pool[asyncpg.Record]"  # The same, for what takes longer as the tables grow.
+    transactions: "asyncpg.Pool[asyncpg.Record]"  # Held while something else, a store, answers.
 
 
 async def _connect(*arguments: Any, **options: Any) -> Any:
@@ -71,6 +76,7 @@ async def open_database(url: str, *, pooled: bool = False) -> AsyncIterator[Data
     database = Database(
         await asyncpg.create_pool(url, max_size=4, **cached),
         await asyncpg.create_pool(url, max_size=6, **cached),
+        await asyncpg.create_pool(url, max_size=3, **options),
         await asyncpg.create_pool(url, max_size=3, **options),
         await asyncpg.create_pool(url, max_size=3, **options),
     )

@@ -10,7 +10,9 @@ from msgspec.structs import astuple
 
 from app.protocol import ClaimedJob
 from app.queue.attempts import Claim
-from app.queue.database import Database
+from app.queue.database import Connection, Database
+
+FileGone = asyncpg.ForeignKeyViolationError  # The only foreign key is from inputs to files.
 
 
 class JobRow(Struct, gc=False):
@@ -26,6 +28,7 @@ class JobRow(Struct, gc=False):
     meta: str | None
     delay_s: float | None
     run_at: datetime | None
+    files: str | None
     payload: str
 
 
@@ -40,15 +43,20 @@ async def enqueue(db: Database, jobs: Sequence[JobRow]) -> Stored:
     columns = list(zip(*map(astuple, jobs), strict=True))
     # Most columns hold one value throughout, and asyncpg is slow to encode an array's elements.
     always = [one[:1] if one.count(one[0]) == len(one) else one for one in columns[:5]]
-    optional = [one if any(one) else None for one in columns[5:10]]
+    optional = [one if any(one) else None for one in columns[5:11]]
     row = await db.inserts.fetchrow(
-        "SELECT * FROM towline.enqueue($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11)",
+        "SELECT * FROM towline.enqueue($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)",
         *always,
         *optional,
-        columns[10],
+        columns[11],
     )
     assert row
-    return Stored(row["ids"], [i - 1 for i in row["duplicates"] or ()], any(optional[-2:]))
+    return Stored(row["ids"], [i - 1 for i in row["duplicates"] or ()], any(optional[3:5]))
+
+
+async def key_is_taken(db: Database, job: JobRow) -> bool:
+    query = "SELECT true FROM towline.jobs WHERE type = $1 AND key = $2"
+    return bool(await db.queries.fetchval(query, job.type, job.key))
 
 
 # A plain statement, not a function: on an idle system each step runs from a cold cache.
@@ -70,10 +78,8 @@ _HAND_OFF = """
 """
 
 
-async def hand_off(
-    connection: "asyncpg.pool.PoolConnectionProxy[asyncpg.Record]", job: JobRow, claim: Claim
-) -> ClaimedJob | None:
-    """Stores a job that is due as already claimed. If it is paused or a duplicate, does nothing."""
+async def hand_off(connection: Connection, job: JobRow, claim: Claim) -> ClaimedJob | None:
+    """Stores a job, due and without files, as claimed. Does nothing if it is paused or a repeat."""
     job_id = await connection.fetchval(_HAND_OFF, *astuple(job)[:8], job.payload, *claim.holder)
     if job_id is None:
         return None

@@ -1,18 +1,20 @@
 """Looking at jobs, cancelling them and retrying them."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
+from typing import Any
 
 import asyncpg
 import msgspec
 from msgspec import Raw
 
+from app.queue.attempts import decode_files
 from app.queue.database import Database
-from app.wire import Job, JobSummary, PastAttempt, Status
+from app.wire import File, Job, JobSummary, PastAttempt, Progress, Status
 
 _SUMMARY = """
     id, type, queue, group_name AS "group", priority, key, status, attempts, max_attempts,
     timeout_s AS timeout, created_at, due_at AS run_at, started_at, finished_at, worker, error,
-    NULL AS waiting_for
+    NULL AS waiting_for, progress
 """
 _MATCHES = """
     ($1::text IS NULL OR type = $1) AND ($2::text IS NULL OR queue = $2)
@@ -42,18 +44,32 @@ _NEWEST_IDS: dict[Status | None, str] = {
 
 async def get(db: Database, job_id: int) -> Job | None:
     row = await db.functions.fetchrow(
-        f"SELECT {_SUMMARY}, meta, payload, result, towline.history(id)::text AS history "
-        "FROM towline.jobs_by_id(ARRAY[$1::bigint])",
+        f"""
+        SELECT {_SUMMARY}, meta, payload, result, towline.history(id), towline.outputs(id), files
+        FROM towline.jobs_by_id(ARRAY[$1::bigint])
+        """,
         job_id,
     )
     if row is None:
         return None
-    job = Job(*row)
-    job.meta, job.payload, job.result = (
-        Raw(text or "null") for text in (job.meta, job.payload, job.result)
+    *summary, meta, payload, result, history, outputs, files = row
+    given = decode_files(files or "{}")
+    return Job(
+        **msgspec.structs.asdict(_summary(summary)),
+        meta=Raw(meta or "null"),
+        payload=Raw(payload),
+        result=Raw(result or "null"),
+        history=msgspec.json.decode(history, type=list[PastAttempt]),
+        files=msgspec.json.decode(outputs, type=dict[str, File]),
+        inputs=given.inputs,
+        save_to=given.save_to,
     )
-    job.history = msgspec.json.decode(row["history"], type=list[PastAttempt])
-    return job
+
+
+def _summary(columns: Iterable[Any]) -> JobSummary:
+    *plain, progress = columns
+    plain.append(progress and msgspec.json.decode(progress, type=Progress))
+    return JobSummary(*plain)
 
 
 async def newest(
@@ -74,7 +90,7 @@ async def newest(
         before_id,
         limit,
     )
-    return [JobSummary(*row) for row in rows]
+    return [_summary(row) for row in rows]
 
 
 async def statuses(db: Database, job_ids: Collection[int]) -> dict[int, Status]:

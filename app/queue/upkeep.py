@@ -32,6 +32,15 @@ async def fold_tallies(db: Database) -> None:
     )
 
 
+async def prune(
+    db: Database, after_id: int, limit: int, keep_s: float, keep_failed_s: float
+) -> int | None:
+    """Removes old finished jobs among the next `limit`. Returns the id to go on from, if any."""
+    query = "SELECT towline.prune($1, $2, $3, $4)"
+    next_id: int | None = await db.scans.fetchval(query, after_id, limit, keep_s, keep_failed_s)
+    return next_id
+
+
 async def forget_old_workers(db: Database) -> None:
     await db.queries.execute(
         "DELETE FROM towline.workers WHERE seen_at < now() - make_interval(days => $1)",

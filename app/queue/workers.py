@@ -14,9 +14,10 @@ async def record_heartbeat(db: Database, instance: int, beat: Heartbeat) -> None
     await db.queries.execute(
         """
         INSERT INTO towline.workers AS w
-        VALUES ($1, $2, $3, $4, $5, $6, now(), now(), $7)
+        VALUES ($1, $2, $3, $4, $5::integer, $6, now(), now(), $7)
         ON CONFLICT (instance) DO UPDATE
         SET seen_at = now(), heartbeat_at = now(), stopped = w.stopped OR $7,
+            types = CASE WHEN $5 IS NULL THEN w.types ELSE $3 END,
             concurrency = $5, definitions = $6
         """,
         instance,
@@ -36,11 +37,13 @@ async def record_claimers(db: Database, claims: Collection[Claim]) -> None:
     ]
     await db.queries.execute(
         """
-        INSERT INTO towline.workers (instance, name, types, queues)
+        INSERT INTO towline.workers AS w (instance, name, types, queues)
         SELECT instance, name, types, queues
         FROM json_populate_recordset(NULL::towline.workers, $1) ORDER BY instance
         ON CONFLICT (instance) DO UPDATE
-        SET seen_at = now(), types = excluded.types, queues = excluded.queues
+        SET seen_at = now(), queues = excluded.queues,
+            -- Our own worker's claims leave out a type that it has no room for just now.
+            types = CASE WHEN w.concurrency IS NULL THEN excluded.types ELSE w.types END
         """,
         msgspec.json.encode(seen).decode(),
     )

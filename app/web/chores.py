@@ -13,6 +13,7 @@ from app.tasks import wait_for
 from app.web.claims import Claims
 from app.web.hints import POLL_EVERY_S, Hints
 from app.web.outcomes import Outcomes
+from app.web.retention import Retention
 
 log = logging.getLogger("towline.web")
 BATCH_JOBS = 5000
@@ -22,10 +23,16 @@ SHORTEST_PAUSE_S = 0.01
 
 class Chores:
     def __init__(
-        self, db: Database, claims: Claims, outcomes: Outcomes, hints: Hints, lease_s: float
+        self,
+        db: Database,
+        claims: Claims,
+        outcomes: Outcomes,
+        retention: Retention,
+        hints: Hints,
+        lease_s: float,
     ) -> None:
         self._db, self._claims, self._outcomes, self._hints = db, claims, outcomes, hints
-        self._lease_s = lease_s
+        self._retention, self._lease_s = retention, lease_s
         self._scheduled = asyncio.Event()
         self._listening_since = self._looked_at = time.monotonic()
         self._vacuumed_at_jobs = 0
@@ -39,6 +46,8 @@ class Chores:
             "claimers": self._repeat(self.record_claimers),
             "vacuum": self._repeat(self.vacuum),
             "tidy": self._repeat(self.tidy),
+            "prune": self._repeat(self._retention.prune_jobs),
+            "sweep": self._repeat(self._retention.sweep_files),
         }
 
     async def promote(self) -> float:

@@ -118,7 +118,7 @@ class Claims:
 
     def reserve(self, job: JobRow) -> Parked | None:
         """Takes out a parked claim that has nothing ahead of this job. The caller must wake it."""
-        if job.delay_s or job.run_at:
+        if job.delay_s or job.run_at or job.files:
             return None
         for line in self._lines.values():
             if (

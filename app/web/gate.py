@@ -13,6 +13,7 @@ from aiohttp.typedefs import Handler, Middleware
 from app.limits import OverLimit, TooLarge
 from app.queue.database import UNAVAILABLE
 from app.settings import WebSettings
+from app.storage.store import StoreUnavailable, UnusableKey
 from app.web.http import ApiError
 
 log = logging.getLogger("towline.web")
@@ -118,6 +119,11 @@ def _as_api_error(request: web.Request, error: Exception) -> ApiError:
         return ApiError(413, "too_large", str(error))
     if isinstance(error, OverLimit):
         return ApiError(422, "too_deep", str(error))
+    if isinstance(error, UnusableKey):
+        return ApiError(422, "invalid", f"the key cannot be used: {error}")
+    if isinstance(error, StoreUnavailable):
+        log.warning("the store is unavailable: %s (%r)", error, error.__cause__)
+        return ApiError(503, "store_unavailable", f"{error}; try again", {"Retry-After": "1"})
     if isinstance(error, UNAVAILABLE):
         log.debug("%s %s: %r", request.method, request.rel_url.raw_path, error)
         message = "the database is unavailable; try again, with a `key` to be safe from doubles"

@@ -1,8 +1,9 @@
 """Reading requests and writing answers. Handlers return data or raise ApiError."""
 
+import asyncio
 import contextlib
 import re
-from collections.abc import Awaitable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Mapping
 from typing import Any, Generic, TypeVar
 
 import msgspec
@@ -14,6 +15,8 @@ from app.wire import ErrorBody, Problem
 
 T = TypeVar("T")
 ENVELOPE_BYTES = 64 * 1024  # Room around a payload or a result for the fields beside it.
+BODY_SILENCE_S = 120
+_BROKEN_BODY = (web.RequestPayloadError, http_exceptions.HttpProcessingError, ConnectionError)
 _encode = msgspec.json.Encoder().encode
 _LONE_SURROGATE = re.compile(r"\\ud[89ab]..(?!\\ud[c-f])", re.IGNORECASE)
 _JSON = {"Content-Type": "application/json"}
@@ -66,6 +69,22 @@ class LateAnswer:
         return self._stream
 
 
+def _bad_body() -> ApiError:
+    message = "the body is cut short, or is not what its Content-Encoding says; send it again"
+    return ApiError(400, "bad_body", message)
+
+
+async def body_chunks(request: web.Request) -> AsyncIterator[bytes]:
+    """The body as it comes, decompressed."""
+    while not request.content.at_eof():
+        try:
+            async with asyncio.timeout(BODY_SILENCE_S):
+                chunk = await request.content.readany()
+        except (*_BROKEN_BODY, TimeoutError):
+            raise _bad_body() from None
+        yield chunk
+
+
 async def read_text(request: web.Request, max_bytes: int = MIB, setting: str = "") -> str:
     """The body, decompressed. Stops reading as soon as it is known to be too large."""
     body = bytearray()
@@ -74,9 +93,8 @@ async def read_text(request: web.Request, max_bytes: int = MIB, setting: str = "
         while not too_large and not request.content.at_eof():
             body += await request.content.readany()
             too_large = len(body) > max_bytes
-    except (web.RequestPayloadError, http_exceptions.HttpProcessingError, ConnectionError):
-        message = "the body is cut short, or is not what its Content-Encoding says; send it again"
-        raise ApiError(400, "bad_body", message) from None
+    except _BROKEN_BODY:
+        raise _bad_body() from None
     if too_large:
         fix = f"send less, or raise {setting} on the web" if setting else "send less"
         raise ApiError(413, "too_large", f"the body is over {max_bytes:,} bytes; {fix}")

@@ -9,6 +9,7 @@ from app.limits import MIB, Limits, OverLimit
 from app.protocol import NULL
 from app.queue.enqueue import JobRow
 from app.web.http import ApiError, Shape, invalid
+from app.web.job_files import WithFiles, check_roles
 from app.wire import DEFAULT_PRIORITY, DEFAULT_QUEUE, NewJob
 
 
@@ -40,7 +41,7 @@ def unknown_type(field: str, name: str, registry: Registry) -> ApiError:
 
 
 def check_job(job: PostedJob, registry: Registry, limits: Limits) -> JobRow:
-    """An error's text starts with the name of the field."""
+    """An error's text starts with the name of the field. Files are looked up afterwards."""
     job_type = registry.get(job.type)
     if job_type is None:
         raise unknown_type("type", job.type, registry)
@@ -54,11 +55,13 @@ def check_job(job: PostedJob, registry: Registry, limits: Limits) -> JobRow:
             raise invalid("delay cannot be given with run_at; give one of them")
         if not 1970 <= job.run_at.year < 9999:
             raise invalid("run_at must be between the years 1970 and 9998")
-    if job_type.fields.names:
+    if job_type.fields.has_checks:
         try:
             job_type.fields.read(job.payload)
         except BadPayload as error:
             raise invalid(str(error)) from None
+    if job_type.options.inputs or job.save_to:
+        check_roles(job, job_type.options)
     return JobRow(
         job.type,
         job.queue or DEFAULT_QUEUE,
@@ -70,11 +73,14 @@ def check_job(job: PostedJob, registry: Registry, limits: Limits) -> JobRow:
         meta,
         job.delay,
         job.run_at,
+        None,
         str(job.payload, "utf-8"),
     )
 
 
-def check_batch(text: str, registry: Registry, limits: Limits) -> list[JobRow]:
+def check_batch(
+    text: str, registry: Registry, limits: Limits
+) -> tuple[list[JobRow], list[WithFiles]]:
     if len(text) > MIB:  # Millions of tiny jobs would take much memory to decode.
         _check_count(len(_COUNTED_BATCH.of_json(text).jobs), limits)
     batch = _BATCH.of_json(text)
@@ -86,7 +92,11 @@ def check_batch(text: str, registry: Registry, limits: Limits) -> list[JobRow]:
     except (ApiError, OverLimit) as error:
         error.args = (f"jobs[{len(rows)}].{error}",)
         raise
-    return rows
+    return rows, [
+        WithFiles(f"jobs[{index}].", job, rows[index])
+        for index, job in enumerate(batch.jobs)
+        if job.files or job.save_to
+    ]
 
 
 def _check_count(jobs: int, limits: Limits) -> None:

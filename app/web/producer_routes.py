@@ -11,12 +11,13 @@ from app.limits import Limits
 from app.protocol import Wait
 from app.queue import jobs, pauses
 from app.queue.database import Database
-from app.queue.enqueue import JobRow
+from app.queue.enqueue import FileGone, JobRow
 from app.web.endings import Endings
 from app.web.gate import Route
 from app.web.hints import Hints
 from app.web.http import ENVELOPE_BYTES, ApiError, Shape, answer, invalid, read_text
 from app.web.intake import Intake, KeyBusy, Receipt
+from app.web.job_files import FileChecks, WithFiles
 from app.web.new_jobs import PostedJob, check_batch, check_job, unknown_type
 from app.web.overview import Overview
 from app.wire import ENDED, Accepted, AcceptedBatch, Job, JobPage, Name, Pause, Status
@@ -51,6 +52,7 @@ class ProducerRoutes:
     db: Database
     registry: Registry
     limits: Limits
+    file_checks: FileChecks
     intake: Intake
     endings: Endings
     overview: Overview
@@ -72,7 +74,10 @@ class ProducerRoutes:
     async def enqueue(self, request: web.Request) -> web.Response:
         max_bytes = self.limits.payload_bytes + ENVELOPE_BYTES
         text = await read_text(request, max_bytes, "MAX_PAYLOAD_BYTES")
-        row = check_job(_JOB.of_json(text), self.registry, self.limits)
+        job = _JOB.of_json(text)
+        row = check_job(job, self.registry, self.limits)
+        if job.files or job.save_to:
+            await self.file_checks.resolve([WithFiles("", job, row)])
         (job_id,), duplicate = await self._accept([row], len(text))
         if duplicate:
             return answer(Accepted(job_id, True, await self._status(job_id)))
@@ -80,7 +85,9 @@ class ProducerRoutes:
 
     async def enqueue_batch(self, request: web.Request) -> web.Response:
         text = await read_text(request, self.limits.batch_bytes, "MAX_BATCH_BYTES")
-        rows = check_batch(text, self.registry, self.limits)
+        rows, with_files = check_batch(text, self.registry, self.limits)
+        if with_files:
+            await self.file_checks.resolve(with_files)
         return answer(AcceptedBatch((await self._accept(rows, len(text))).ids), 202)
 
     async def show(self, request: web.Request) -> web.Response:
@@ -144,6 +151,8 @@ class ProducerRoutes:
         except KeyBusy:
             message = "key is held by a database transaction that is still open; try again"
             raise ApiError(503, "key_busy", message, {"Retry-After": "1"}) from None
+        except FileGone:
+            raise invalid("files names an upload that has just expired; upload it again") from None
 
     async def _status(self, job_id: int) -> Status:
         if status := (await jobs.statuses(self.db, [job_id])).get(job_id):

@@ -15,18 +15,23 @@ from app.queue import upkeep
 from app.queue.database import Database, open_database
 from app.queue.embedded import embedded_postgres
 from app.settings import EMBEDDED, WebSettings
+from app.storage import open_store
 from app.tasks import background
 from app.web.chores import Chores
 from app.web.claims import Claims
 from app.web.endings import Endings
+from app.web.file_routes import FileRoutes
 from app.web.gate import Route, build_application
 from app.web.heartbeats import Heartbeats
 from app.web.hints import Hints
 from app.web.http import answer
 from app.web.intake import Intake
+from app.web.job_files import FileChecks
 from app.web.outcomes import Outcomes
 from app.web.overview import Overview
 from app.web.producer_routes import ProducerRoutes
+from app.web.retention import Retention
+from app.web.uploads import Uploads
 from app.web.worker_routes import WorkerRoutes
 
 log = logging.getLogger("towline.web")
@@ -34,9 +39,8 @@ FINISH_REQUESTS_S = 10
 
 # A client that speaks broken HTTP gets a 400. It should not also get a traceback in our log.
 _http_log = logging.getLogger("towline.http")
-_http_log.addFilter(
-    lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError))
-)
+_BROKEN = (HttpProcessingError, web.RequestPayloadError)
+_http_log.addFilter(lambda one: not (one.exc_info and isinstance(one.exc_info[1], _BROKEN)))
 
 
 @contextlib.asynccontextmanager
@@ -47,18 +51,25 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
     async with (
         _database_url(settings) as url,
         open_database(url, pooled=settings.database_listen_url is not None) as db,
+        open_store(settings) as store,
     ):
         limits, lease_s = settings.limits, settings.lease_seconds
         hints = Hints(db)
         claims = Claims(db, hints, max_bytes=limits.payload_bytes)
-        outcomes = Outcomes(db, registry, hints)
+        outcomes = Outcomes(db, store, registry, hints)
         heartbeats = Heartbeats(db, registry, outcomes, hints)
         endings = Endings(db, hints)
-        chores = Chores(db, claims, outcomes, hints, lease_s)
+        chores = Chores(db, claims, outcomes, Retention(db, store, settings), hints, lease_s)
         intake, overview = Intake(db, claims, hints), Overview(db, registry, lease_s)
+        checks = FileChecks(db, store, settings.storage_prefixes, limits)
         routes = [
-            *ProducerRoutes(db, registry, limits, intake, endings, overview, hints).routes(),
-            *WorkerRoutes(registry, limits, lease_s, claims, outcomes, heartbeats).routes(),
+            *ProducerRoutes(
+                db, registry, limits, checks, intake, endings, overview, hints
+            ).routes(),
+            *WorkerRoutes(
+                db, registry, limits, lease_s, claims, outcomes, heartbeats, hints
+            ).routes(),
+            *FileRoutes(db, store, Uploads(db, store, limits)).routes(),
             *_health_routes(db),
         ]
 

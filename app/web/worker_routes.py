@@ -10,26 +10,32 @@ from msgspec import Meta, Raw, Struct
 
 from app import protocol
 from app.jobs.registry import Registry
-from app.limits import Limits, OverLimit
+from app.limits import MAX_PROGRESS_CHARACTERS, Limits, OverLimit, excerpt
 from app.protocol import (
     NULL,
+    AttemptId,
     ClaimedJob,
     ClaimRequest,
+    Dismissal,
     Heartbeat,
     HeartbeatAnswer,
+    ProgressRequest,
     Report,
     ReportAnswer,
     ReportRequest,
     Wait,
 )
-from app.queue.attempts import Claim
+from app.queue import attempts, files
+from app.queue.attempts import Claim, Held
+from app.queue.database import Database
 from app.web.claims import Claims
 from app.web.gate import Route
 from app.web.heartbeats import Heartbeats, instance_for_name
+from app.web.hints import Hints
 from app.web.http import ENVELOPE_BYTES, ApiError, LateAnswer, Shape, answer, read_text
 from app.web.new_jobs import unknown_type
 from app.web.outcomes import Outcomes
-from app.wire import MAX_WAIT_S, Name
+from app.wire import MAX_WAIT_S, JobFiles, Name, Progress
 
 SINGLE_JOB_GRACE_S = 60
 _ATTEMPT_ID = re.compile(r"([0-9]{1,18})-([0-7][0-9a-f]{15})")
@@ -54,25 +60,32 @@ class _Failure(Struct, forbid_unknown_fields=True):
 
 _CLAIM, _REPORTS, _HEARTBEAT = Shape(ClaimRequest), Shape(ReportRequest), Shape(Heartbeat)
 _SINGLE_CLAIM, _RESULT, _FAILURE = Shape(_SingleClaim), Shape(_Result), Shape(_Failure)
+_PROGRESS_BATCH, _PROGRESS = Shape(ProgressRequest), Shape(Progress)
+_DISMISSAL = Shape(Dismissal)
 
 
 @dataclass
 class WorkerRoutes:
+    db: Database
     registry: Registry
     limits: Limits
     lease_s: float
     claims: Claims
     outcomes: Outcomes
     heartbeats: Heartbeats
+    hints: Hints
 
     def routes(self) -> list[Route]:
         handlers = {
             "/worker/claims": self.claim_batch,
+            "/worker/dismiss": self.dismiss,
             "/worker/reports": self.report_batch,
             "/worker/heartbeat": self.heartbeat,
+            "/worker/progress": self.progress_batch,
             "/worker/claim": self.claim_one,
             "/worker/{id}/result": self.report_result,
             "/worker/{id}/fail": self.report_failure,
+            "/worker/{id}/progress": self.progress_one,
         }
         return [Route("POST", path, call, ("WORKER_TOKEN",)) for path, call in handlers.items()]
 
@@ -91,6 +104,12 @@ class WorkerRoutes:
         late = LateAnswer(request)
         return await late.of(self._take(request, claim, ask.wait, late.send_headers))
 
+    async def dismiss(self, request: web.Request) -> web.Response:
+        ask = _DISMISSAL.of_json(await read_text(request))
+        _check_version(ask.protocol)
+        self.hints.send("dismiss", [str(ask.instance)])
+        return answer({"ok": True})
+
     async def report_batch(self, request: web.Request) -> web.Response:
         max_bytes = max(self.limits.batch_bytes, self.limits.payload_bytes + ENVELOPE_BYTES)
         batch = _REPORTS.of_json(await read_text(request, max_bytes, "MAX_BATCH_BYTES"))
@@ -108,6 +127,11 @@ class WorkerRoutes:
         _check_version(beat.protocol)
         stop = await self.heartbeats.answer(beat, min(beat.wait, MAX_WAIT_S, self.lease_s / 3))
         return answer(HeartbeatAnswer(stop, self.lease_s, self.limits))
+
+    async def progress_batch(self, request: web.Request) -> web.Response:
+        batch = _PROGRESS_BATCH.of_json(await read_text(request, protocol.MAX_HEARTBEAT_BYTES))
+        _check_version(batch.protocol)
+        return await self._record_progress(dict(batch.updates))
 
     async def claim_one(self, request: web.Request) -> web.Response:
         ask = _SINGLE_CLAIM.of_json(await read_text(request))
@@ -133,13 +157,39 @@ class WorkerRoutes:
     async def report_result(self, request: web.Request) -> web.Response:
         result = _RESULT.of_json(await self._read_report(request)).result
         self.limits.check(result, "result")
-        return await self._report_one(Report(*_attempt_id(request), "done", result))
+        report = Report(*attempt_id(request), "done", result)
+        if job := await attempts.held(self.db, attempt_id(request)):
+            await self._check_outputs(attempt_id(request), job)
+            report.publish = bool(job.files.save_to)
+        return await self._report_one(report)
 
     async def report_failure(self, request: web.Request) -> web.Response:
         failure = _FAILURE.of_json(await self._read_report(request))
         return await self._report_one(
-            Report(*_attempt_id(request), "failed", error=failure.error, fatal=failure.fatal)
+            Report(*attempt_id(request), "failed", error=failure.error, fatal=failure.fatal)
         )
+
+    async def progress_one(self, request: web.Request) -> web.Response:
+        progress = _PROGRESS.of_json(await read_text(request))
+        if not await attempts.held(self.db, attempt_id(request)):
+            raise superseded()
+        return await self._record_progress({attempt_id(request): progress})
+
+    async def _record_progress(self, updates: dict[AttemptId, Progress]) -> web.Response:
+        for progress in updates.values():
+            progress.message = progress.message and excerpt(
+                progress.message, MAX_PROGRESS_CHARACTERS
+            )
+        await attempts.record_progress(self.db, updates)
+        return answer({"ok": True})
+
+    async def _check_outputs(self, attempt: AttemptId, job: Held) -> None:
+        job_type = self.registry.get(job.type)
+        if wanted := {*job.files.save_to, *(job_type.options.outputs if job_type else ())}:
+            sent = await files.outputs(self.db, attempt)
+            if missing := wanted - {role for role, file in sent.items() if file.is_complete}:
+                message = f'the output "{min(missing)}" is not stored; PUT it, or report a failure'
+                raise ApiError(422, "output_missing", message)
 
     async def _take(
         self,
@@ -163,9 +213,13 @@ class WorkerRoutes:
 
     async def _report_one(self, report: Report) -> web.Response:
         if await self.outcomes.record([report]):
-            message = "this claim no longer holds its job, so nothing was recorded; claim the next"
-            raise ApiError(409, "superseded", message)
+            raise superseded()
         return answer({"ok": True})
+
+
+def superseded() -> ApiError:
+    message = "this claim no longer holds its job, so nothing was done; claim the next"
+    return ApiError(409, "superseded", message)
 
 
 def _check_version(version: int) -> None:
@@ -180,10 +234,12 @@ def _check_version(version: int) -> None:
 
 def _single_job(job: ClaimedJob) -> dict[str, object]:
     shown = {name: getattr(job, name) for name in job.__struct_fields__ if name != "token"}
-    return {"id": f"{job.job_id}-{job.token:016x}", **shown}
+    given = job.files or JobFiles()
+    shown |= {"files": given.inputs, "save_to": given.save_to}
+    return {"id": protocol.attempt_path(job.job_id, job.token), **shown}
 
 
-def _attempt_id(request: web.Request) -> tuple[int, int]:
+def attempt_id(request: web.Request) -> tuple[int, int]:
     if match := _ATTEMPT_ID.fullmatch(request.match_info["id"]):
         return int(match[1]), int(match[2], 16)
     raise ApiError(404, "not_found", "this is not a claim's id; use the claim's `id`, not `job_id`")

@@ -1,25 +1,28 @@
 """The claim loops. One parks on the web when idle; the others join in while there is a backlog."""
 
 import asyncio
+import contextlib
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from app import protocol
-from app.protocol import ClaimedJob, ClaimRequest
+from app.protocol import ClaimedJob, ClaimRequest, Dismissal
 from app.settings import WorkerSettings
-from app.tasks import reconnect_delays
+from app.tasks import reconnect_delays, wait_for
 from app.worker.link import Link, LinkDown
 from app.worker.slots import Slots
 
 CLAIM_LOOPS = 3
 ANSWER_WITHIN_S = 10
 _LEAST_ROOM = 0.01
+_DISMISS_AGAIN_S = 1
 
 
 class OpenClaim(NamedTuple):
     budget: float
     answer_due_at: float
+    types: Collection[str]
 
 
 class Claimer:
@@ -58,11 +61,10 @@ class Claimer:
         delays = reconnect_delays(10)
         while True:
             async with self._watching:  # One loop is enough to wake each time that a job ends.
-                while not (budget := self._budget(costs := self._slots.costs())):
-                    self._slots.changed.clear()
-                    await self._slots.changed.wait()
+                while not (ask := self._next_ask()):
+                    await self._wait_for_change()
             try:
-                await self._claim(costs, budget)
+                await self._claim(*ask)
                 delays = reconnect_delays(10)
             except LinkDown:
                 self._backlog = False
@@ -72,11 +74,47 @@ class Claimer:
             await asyncio.sleep(0)  # Lets the jobs start before the next request is made.
             self._slots.changed.set()
 
+    @property
+    def _is_parked(self) -> bool:
+        return bool(self.open) and not self._backlog
+
+    def _unoffered(self) -> dict[str, int]:
+        """The types with a `concurrency` that have room. Only one claim at a time offers each."""
+        return {
+            name: left
+            for name, left in self._slots.allowances().items()
+            if left > 0 and not any(name in claim.types for claim in self.open.values())
+        }
+
+    def _next_ask(self) -> tuple[dict[str, float], float] | None:
+        """The costs and the budget to claim with now, if anything is to be claimed."""
+        if self._backing_off or self._backed_up() or self._is_parked:
+            return None
+        costs = self._slots.costs()
+        if not (budget := self._budget(costs)):
+            return None
+        unoffered = self._unoffered()
+        for name in self._slots.caps:
+            if name in unoffered:  # Priced so that the budget buys no more than are allowed.
+                costs[name] = max(costs[name], budget / unoffered[name] * 1.000001)
+            else:
+                del costs[name]
+        return (costs, budget) if costs else None
+
+    async def _wait_for_change(self) -> None:
+        self._slots.changed.clear()
+        if self._is_parked and self._unoffered():
+            with contextlib.suppress(LinkDown):
+                dismissal = Dismissal(protocol.VERSION, self._instance)
+                await self._link.post("/worker/dismiss", dismissal, dict, ANSWER_WITHIN_S)
+            await wait_for(self._slots.changed, _DISMISS_AGAIN_S)
+        else:
+            await self._slots.changed.wait()
+
     def _budget(self, costs: dict[str, float]) -> float:
-        """How much to ask for now, if anything."""
-        if self._backing_off or self._backed_up() or (self.open and not self._backlog):
-            return 0
-        room = self._slots.room(costs) - sum(claim.budget for claim in self.open.values())
+        # A claim that parks must have a slot free, or it would take a job from an idle worker.
+        room = self._slots.room(costs, fetch_ahead=self._backlog)
+        room -= sum(claim.budget for claim in self.open.values())
         full_claim = self._last_cost * protocol.MAX_CLAIM_JOBS
         # A few large claims are cheaper than many small ones, so wait until half has been used up.
         worth_asking = min(self._slots.in_hand(costs), full_claim)
@@ -98,7 +136,7 @@ class Claimer:
         )
         self.next_number += 1
         sent_at = time.monotonic()
-        self.open[number] = OpenClaim(budget, sent_at + wait_s + self.wait_s / 4)
+        self.open[number] = OpenClaim(budget, sent_at + wait_s + self.wait_s / 4, costs.keys())
         try:
             jobs = await self._link.post(
                 "/worker/claims", request, list[ClaimedJob], wait_s + ANSWER_WITHIN_S

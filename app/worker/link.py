@@ -27,8 +27,8 @@ class LinkDown(Exception):
 class Link:
     """Logs each outage once, however many requests it breaks."""
 
-    def __init__(self, base_url: str, token: str) -> None:
-        self._transport = Transport(base_url, token)
+    def __init__(self, transport: Transport) -> None:
+        self._transport = transport
         self._ever_answered = False
         self._down = False
 
@@ -51,9 +51,6 @@ class Link:
             log.info("the web answers again")
         self._ever_answered, self._down = True, False
         return decoded
-
-    async def close(self) -> None:
-        await self._transport.close()
 
 
 def _is_final(error: Exception) -> bool:

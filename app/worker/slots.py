@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import functools
 import itertools
 import time
 from collections.abc import Callable, Collection, Iterator
@@ -11,6 +12,7 @@ from app.jobs.job_type import JobType
 from app.jobs.registry import Registry
 from app.jobs.runner import Runner, log_failure
 from app.protocol import AttemptId, ClaimedJob, Report
+from app.worker.files import Files
 from app.worker.reporter import Reporter
 
 MOMENT_S = 0.2  # How much work, beyond round trips, each slot may have waiting.
@@ -18,6 +20,9 @@ MAX_JOBS_AHEAD = 3000
 _YIELD_EVERY_S = 0.0005
 _CANCEL_AGAIN_S = 5
 _WAKE_EVERY_JOBS = 16
+_MOST_FETCHES_PER_SLOT = 8
+_FETCH_MARGIN = 1.5
+_WAIT_PER_FETCH = 4  # Handing a job back wastes its download, so it waits this many times as long.
 
 
 @dataclass(slots=True)
@@ -27,6 +32,20 @@ class Pace:
     job_type: JobType
     mean_s: float | None = None
     waiting: int = 0
+    fetch_s: float | None = None  # For their inputs, if they have had any.
+
+    def cost(self, horizon_s: float, least: float) -> float:
+        if self.mean_s is None:
+            return 1
+        if self.fetch_s is None:
+            return min(max(self.mean_s / horizon_s, least), 1)
+        return min(max(max(self.mean_s, self.fetch_s) / horizon_s, 1 / _MOST_FETCHES_PER_SLOT), 1)
+
+    def is_ending(self, elapsed_s: float) -> bool:
+        """Whether a job will be over by the time that the next one's inputs could be here."""
+        if self.mean_s is None or self.fetch_s is None:
+            return False
+        return abs(self.mean_s - elapsed_s) <= _FETCH_MARGIN * self.fetch_s
 
 
 class Slot:
@@ -81,14 +100,16 @@ class Slot:
 
 class Slots:
     def __init__(
-        self, types: Registry, concurrency: int, runner: Runner, reporter: Reporter
+        self, types: Registry, concurrency: int, runner: Runner, files: Files, reporter: Reporter
     ) -> None:
         self.concurrency = concurrency
         self.round_trip_s = 0.0
-        self.changed = asyncio.Event()  # Set as jobs leave; whoever waits on it clears it.
+        self.changed = files.changed
         self._semaphore = asyncio.Semaphore(concurrency)
-        self._runner, self._reporter = runner, reporter
+        self._runner, self._files, self._reporter = runner, files, reporter
+        self.caps = {name: cap for name, one in types.items() if (cap := one.options.concurrency)}
         self._paces = {name: Pace(job_type) for name, job_type in types.items()}
+        # Each with the time from which its wait counts.
         self._waiting: collections.deque[tuple[ClaimedJob, float]] = collections.deque()
         self._ended = itertools.count()
         self._slots: set[Slot] = set()
@@ -97,7 +118,9 @@ class Slots:
 
     @property
     def is_empty(self) -> bool:
-        return not self._waiting and not any(slot.job for slot in self._slots)
+        return (
+            not self._waiting and self._files.is_empty and not any(one.job for one in self._slots)
+        )
 
     @property
     def _horizon_s(self) -> float:
@@ -107,20 +130,31 @@ class Slots:
     def costs(self) -> dict[str, float]:
         """For each type, the part of a slot that one job fills until the horizon."""
         least, horizon_s = min(self.concurrency / MAX_JOBS_AHEAD, 1), self._horizon_s
+        return {name: pace.cost(horizon_s, least) for name, pace in self._paces.items()}
+
+    def allowances(self) -> dict[str, int]:
+        """For each type that has a `concurrency`, how many more of its jobs may be held."""
+        if not self.caps:
+            return {}
+        held = collections.Counter(job.type for job in self._started())
         return {
-            name: 1 if pace.mean_s is None else min(max(pace.mean_s / horizon_s, least), 1)
-            for name, pace in self._paces.items()
+            name: cap - held[name] - self._paces[name].waiting for name, cap in self.caps.items()
         }
 
-    def room(self, costs: dict[str, float]) -> float:
-        """The slots left over. A job that is running long counts as long, whatever its type."""
+    def room(self, costs: dict[str, float], *, fetch_ahead: bool) -> float:
+        """The slots left over. A job that is running long counts as long, whatever its type.
+
+        With `fetch_ahead` a job that is ending counts as gone, so its successor's inputs can come.
+        """
         now, horizon_s = time.monotonic(), self._horizon_s
         running = sum(
             max(costs[slot.job.type], min((now - slot.started) / horizon_s, 1))
             for slot in self._slots
             if slot.job
+            and not (fetch_ahead and self._paces[slot.job.type].is_ending(now - slot.started))
         )
-        return self.concurrency - running - self.in_hand(costs)
+        fetching = sum(costs[job.type] for job in self._files.fetching.values())
+        return self.concurrency - running - fetching - self.in_hand(costs)
 
     def in_hand(self, costs: dict[str, float]) -> float:
         """The cost of the jobs that are waiting for a slot."""
@@ -129,16 +163,35 @@ class Slots:
     def held(self) -> Iterator[AttemptId]:
         yield from ((slot.job.job_id, slot.job.token) for slot in self._slots if slot.job)
         yield from ((job.job_id, job.token) for job, _ in self._waiting)
+        yield from self._files.held()
+
+    def _started(self) -> Iterator[ClaimedJob]:
+        yield from (slot.job for slot in self._slots if slot.job)
+        yield from self._files.fetching.values()
 
     async def add(self, jobs: list[ClaimedJob]) -> None:
         """Never suspends, so a job is held from the moment that its claim is closed."""
         now = time.monotonic()
         for job in jobs:
-            if pace := self._paces.get(job.type):
+            if not (pace := self._paces.get(job.type)):
+                self._reporter.add(Report(job.job_id, job.token, "returned"))
+            elif job.files and job.files.inputs:
+                pace.fetch_s = pace.fetch_s or self._horizon_s
+                self._files.fetch(job, functools.partial(self._fetched, now))
+            else:
                 pace.waiting += 1
                 self._waiting.append((job, now))
-            else:
-                self._reporter.add(Report(job.job_id, job.token, "returned"))
+        await self._fill_slots()
+
+    async def _fetched(self, began: float, job: ClaimedJob) -> None:
+        pace, now = self._paces[job.type], time.monotonic()
+        took_s = now - began
+        pace.fetch_s = took_s if pace.mean_s is None else ((pace.fetch_s or took_s) + took_s) / 2
+        pace.waiting += 1
+        self._waiting.append((job, now + _WAIT_PER_FETCH * took_s))
+        await self._fill_slots()
+
+    async def _fill_slots(self) -> None:
         for _ in self._waiting:
             if self._semaphore.locked():
                 self._watch_for_overdue()
@@ -151,6 +204,7 @@ class Slots:
     def stop(self, attempts: Collection[AttemptId] | None = None) -> None:
         """Stops these attempts, or all, and reports them as unspent."""
         self.hand_back(lambda job, _: attempts is None or (job.job_id, job.token) in attempts)
+        self._files.stop(attempts)
         for slot in self._slots:
             if (job := slot.job) and (attempts is None or (job.job_id, job.token) in attempts):
                 slot.stop(Report(job.job_id, job.token, "interrupted"))
@@ -161,7 +215,7 @@ class Slots:
             job, arrived = entry = self._waiting.popleft()
             if chosen(job, arrived):
                 self._paces[job.type].waiting -= 1
-                self._reporter.add(Report(job.job_id, job.token, "returned"))
+                self._files.end(job, Report(job.job_id, job.token, "returned"))
                 self._reporter.flush()
                 self.changed.set()
             else:
@@ -173,13 +227,16 @@ class Slots:
         def check() -> None:
             self._overdue_timer = None
             too_early = time.monotonic() - 2 * self._horizon_s
-            if self._waiting and self._waiting[0][1] < too_early:
+            if any(since < too_early for _, since in self._waiting):
                 self.hand_back(lambda _, arrived: arrived < too_early)
             if self._waiting:
                 self._watch_for_overdue()
 
         if self._overdue_timer is None:
             self._overdue_timer = asyncio.get_running_loop().call_later(MOMENT_S / 2, check)
+
+    def _wake_when_ending(self, after_s: float) -> None:
+        asyncio.get_running_loop().call_later(max(after_s, 0) + 0.002, self.changed.set)
 
     async def _work(self) -> None:
         slot = Slot()
@@ -195,13 +252,18 @@ class Slots:
                 slot.deadline = now + job.timeout
                 if slot.deadline < slot.timer_at:
                     slot.set_timer(slot.deadline)
+                if pace.fetch_s and pace.mean_s:
+                    self._wake_when_ending(pace.mean_s - _FETCH_MARGIN * pace.fetch_s)
                 report = await self._runner.run(job, pace.job_type)
                 slot.job = None
                 if slot.stopped_as:
                     report, slot.stopped_as = slot.stopped_as, None
                 while slot.task.cancelling():  # The next job starts with a clean slate.
                     slot.task.uncancel()
-                self._reporter.add(report)
+                if self._runner.scratches:
+                    self._files.end(job, report)
+                else:
+                    self._reporter.add(report)
                 # With many in hand, one job more or less is not worth waking a claim loop for.
                 if len(waiting) < 2 * _WAKE_EVERY_JOBS or next(self._ended) % _WAKE_EVERY_JOBS == 0:
                     self.changed.set()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import logging
 import secrets
 import time
@@ -11,11 +12,14 @@ from app.errors import StartupError, did_you_mean
 from app.jobs.process import TERM_GRACE_S
 from app.jobs.registry import Registry
 from app.jobs.runner import Runner
-from app.protocol import Heartbeat, HeartbeatAnswer, Holdings
+from app.protocol import VERSION, Heartbeat, HeartbeatAnswer, Holdings, ProgressRequest
 from app.settings import WorkerSettings
 from app.tasks import background, first_of, reconnect_delays, wait_for
+from app.transport import Transport
 from app.wire import MAX_WAIT_S
-from app.worker.claimer import Claimer
+from app.worker.claimer import ANSWER_WITHIN_S, Claimer
+from app.worker.files import Files
+from app.worker.home import Home
 from app.worker.link import Link, LinkDown
 from app.worker.reporter import Reporter
 from app.worker.slots import Slots
@@ -23,6 +27,7 @@ from app.worker.slots import Slots
 log = logging.getLogger("towline.worker")
 FIRST_BEAT_AFTER_S = 0.1  # Most quick jobs are over by then, and need none.
 LAST_WORDS_S = 5
+PROGRESS_EVERY_S = 0.5
 
 
 def offered_types(settings: WorkerSettings, registry: Registry) -> Registry:
@@ -32,10 +37,16 @@ def offered_types(settings: WorkerSettings, registry: Registry) -> Registry:
             raise StartupError(f'WORKER_TYPES: "{name}" is not defined in APP_JOBS; {fix}')
     offered = {}
     for name in settings.worker_types or registry:
-        if reason := registry[name].why_not_here():
-            log.warning("skipping %s: %s", name, reason)
+        job_type = dataclasses.replace(
+            registry[name], settings={"WHISPER_MODEL": settings.whisper_model}
+        )
+        if reason := job_type.why_not_here():
+            unasked_for = job_type.built_in and not settings.worker_types
+            log.log(
+                logging.INFO if unasked_for else logging.WARNING, "skipping %s: %s", name, reason
+            )
         else:
-            offered[name] = registry[name]
+            offered[name] = job_type
     if not offered:
         raise StartupError("WORKER_TYPES: none of them can run here; install what they need")
     return offered
@@ -46,16 +57,23 @@ class Worker:
         self._settings = settings
         self._types = offered_types(settings, registry)
         self._instance = secrets.randbits(63)
-        self._link = Link(settings.web_api_base, settings.worker_token)
-        self._runner = Runner(settings.worker_concurrency)
+        self._home = Home(settings.state_dir, self._instance)
+        self._home.open()
+        self._transport = Transport(
+            settings.web_api_base, settings.worker_token, require_https=settings.require_https
+        )
+        self._link = Link(self._transport)
+        concurrency = settings.worker_concurrency
+        self._runner = Runner(concurrency, settings.worker_cores, self._home.scratch)
         self._reporter = Reporter(self._link)
-        self._slots = Slots(self._types, settings.worker_concurrency, self._runner, self._reporter)
+        self._files = files = Files(self._transport, self._runner, self._reporter, concurrency)
+        self._slots = Slots(self._types, concurrency, self._runner, files, self._reporter)
         self._claimer = Claimer(
             settings,
             self._instance,
             self._link,
             self._slots,
-            backed_up=lambda: self._reporter.is_full,
+            backed_up=lambda: self._reporter.is_full or files.is_full,
             on_closed=self._claim_closed,
         )
         self._beat_every_s = float(MAX_WAIT_S)
@@ -73,6 +91,7 @@ class Worker:
             async with background(
                 heartbeat=self._beat_forever(),
                 reports=self._reporter.send_forever(self._slots.changed),
+                progress=self._send_progress_forever(),
             ):
                 async with background(claims=self._connect_and_claim()):
                     await wait_for(self._stop, self._settings.worker_max_time or None)
@@ -81,7 +100,8 @@ class Worker:
             self._slots.stop()
             await self._until(lambda: self._slots.is_empty, TERM_GRACE_S + 1)
             await self._runner.close()
-            await self._link.close()
+            await self._transport.close()
+            await asyncio.to_thread(self._home.close)
 
     async def _connect_and_claim(self) -> None:
         for delay_s in reconnect_delays(10):
@@ -104,6 +124,7 @@ class Worker:
     async def _wind_down(self) -> None:
         """Claims have stopped; heartbeats and reports go on until the end."""
         self._slots.hand_back(lambda *_: True)
+        self._files.stop_fetching()
         if not self._stop.is_set():
             log.info("WORKER_MAX_TIME is up: stopping once the running jobs have ended")
             await self._until(lambda: self._holds_nothing() or self._stop.is_set(), None)
@@ -131,6 +152,21 @@ class Worker:
         self._busy.set()
         if failed:
             self._claim_failed.set()
+
+    async def _send_progress_forever(self) -> None:
+        board = self._runner.progress
+        while True:
+            await board.wait()
+            await asyncio.sleep(PROGRESS_EVERY_S / 2)  # A job that is over by then sends none.
+            held = set(self._slots.held())
+            if updates := {one: said for one, said in board.take().items() if one in held}:
+                request = ProgressRequest(VERSION, list(updates.items()))
+                try:
+                    await self._link.post("/worker/progress", request, dict, ANSWER_WITHIN_S)
+                except LinkDown:
+                    board.put_back(updates)
+                    await asyncio.sleep(self._beat_every_s / 4)
+                await asyncio.sleep(PROGRESS_EVERY_S / 2)
 
     async def _beat_forever(self) -> None:
         """Beats while jobs are held. An idle worker has no lease to keep: its claim shows it."""

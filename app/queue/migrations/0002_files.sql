@@ -1,0 +1,345 @@
+-- Files, progress and retention. schema.sql explains them.
+
+ALTER TABLE towline.jobs ADD files text;
+ALTER TABLE towline.running ADD progress text;
+
+CREATE TABLE towline.files (
+    id uuid PRIMARY KEY,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    check_at timestamptz,
+    job_id bigint, -- With token: the attempt whose output it is.
+    token bigint,
+    size bigint,
+    ours boolean NOT NULL, -- False for an output saved to the user's key, which is never deleted.
+    key text NOT NULL,
+    name text NOT NULL,
+    role text COLLATE "C" NOT NULL, -- For a producer's upload, the UUID that it chose to resume by.
+    sha256 text, -- Set once all its bytes have arrived.
+    upload text -- The store's handle on those bytes, until they are published under the key.
+);
+
+CREATE UNIQUE INDEX files_place ON towline.files (job_id, token, role) NULLS NOT DISTINCT;
+
+CREATE INDEX files_due ON towline.files (check_at) WHERE check_at IS NOT NULL;
+
+CREATE TABLE towline.inputs (
+    job_id bigint NOT NULL,
+    file_id uuid NOT NULL REFERENCES towline.files,
+    PRIMARY KEY (job_id, file_id)
+);
+
+CREATE INDEX inputs_file ON towline.inputs (file_id);
+
+CREATE TABLE towline.trash (
+    id uuid PRIMARY KEY,
+    due_at timestamptz NOT NULL DEFAULT now(),
+    ours boolean NOT NULL,
+    key text NOT NULL,
+    upload text
+);
+
+CREATE INDEX trash_due ON towline.trash (due_at);
+
+CREATE FUNCTION towline.trash_file() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO towline.trash VALUES (OLD.id, now(), OLD.ours, OLD.key, OLD.upload)
+    ON CONFLICT DO NOTHING;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER trash_file AFTER DELETE ON towline.files
+    FOR EACH ROW EXECUTE FUNCTION towline.trash_file();
+
+CREATE FUNCTION towline.let_go_of_files() RETURNS trigger LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off
+AS $$
+DECLARE
+    job_ids bigint[] := ARRAY(SELECT id FROM removed);
+BEGIN
+    WITH unused AS (DELETE FROM towline.inputs WHERE job_id = ANY (job_ids) RETURNING file_id)
+    UPDATE towline.files SET check_at = now()
+    WHERE id = ANY (ARRAY(
+        SELECT file_id FROM unused
+        UNION SELECT id FROM towline.files WHERE job_id = ANY (job_ids)));
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER let_go_of_files AFTER DELETE ON towline.jobs REFERENCING OLD TABLE AS removed
+    FOR EACH STATEMENT EXECUTE FUNCTION towline.let_go_of_files();
+
+CREATE OR REPLACE VIEW towline.job_status AS
+SELECT j.id, j.type, j.queue, j.group_name, j.priority, j.key,
+       CASE WHEN f.status IS NOT NULL THEN f.status::text
+            WHEN r.attempt IS NOT NULL THEN 'running'
+            ELSE 'queued' END AS status,
+       coalesce(f.attempts, r.attempt, s.attempts, q.attempts) AS attempts,
+       j.max_attempts, j.timeout_s, j.created_at, s.due_at,
+       coalesce(f.started_at, r.started_at) AS started_at, f.finished_at,
+       coalesce(f.worker, r.worker) AS worker, j.meta, j.payload, f.result, f.error,
+       j.files, r.progress
+FROM towline.jobs j
+LEFT JOIN towline.finished f ON f.job_id = j.id
+LEFT JOIN towline.running r ON r.job_id = j.id
+LEFT JOIN towline.scheduled s ON s.job_id = j.id
+LEFT JOIN towline.ready q ON (q.type, q.queue, q.priority, q.seat, q.job_id)
+                           = (j.type, j.queue, j.priority, towline.seat(j.group_name), j.id);
+
+DROP FUNCTION towline.key_holders;
+CREATE FUNCTION towline.key_holders(ids bigint[], types text[], keys text[]) RETURNS bigint[]
+LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT CASE WHEN keys[i] IS NULL THEN ids[i] ELSE (
+            SELECT j.id FROM towline.jobs j
+            WHERE j.type = coalesce(types[i], types[1]) AND j.key = keys[i]) END
+        FROM generate_subscripts(ids, 1) i);
+END $$;
+
+DROP FUNCTION towline.enqueue;
+CREATE FUNCTION towline.enqueue(
+    types text[], queues text[], priorities smallint[], max_attempts integer[],
+    timeouts_s double precision[], group_names text[], keys text[], metas text[],
+    delays_s double precision[], run_ats timestamptz[], files text[], payloads text[],
+    OUT ids bigint[], OUT duplicates integer[]
+) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
+DECLARE
+    fresh integer[];
+    holders bigint[];
+BEGIN
+    SELECT array_agg(i), array_agg(nextval('towline.jobs_id_seq')) INTO fresh, ids
+    FROM generate_subscripts(payloads, 1) i;
+
+    IF keys IS NULL THEN -- ON CONFLICT would cost every row a second WAL record.
+        INSERT INTO towline.jobs
+        SELECT ids[i], now(), coalesce(timeouts_s[i], timeouts_s[1]),
+               coalesce(max_attempts[i], max_attempts[1]), coalesce(priorities[i], priorities[1]),
+               coalesce(types[i], types[1]), coalesce(queues[i], queues[1]),
+               group_names[i], NULL, metas[i], payloads[i], files[i]
+        FROM unnest(fresh) i;
+    ELSE
+        -- Someone's open transaction may hold a key. The caller then tries each request alone.
+        SET LOCAL lock_timeout = '20ms';
+        INSERT INTO towline.jobs
+        SELECT ids[i], now(), coalesce(timeouts_s[i], timeouts_s[1]),
+               coalesce(max_attempts[i], max_attempts[1]), coalesce(priorities[i], priorities[1]),
+               coalesce(types[i], types[1]), coalesce(queues[i], queues[1]),
+               group_names[i], keys[i], metas[i], payloads[i], files[i]
+        FROM unnest(fresh) i
+        ON CONFLICT (type, key) WHERE key IS NOT NULL DO NOTHING;
+
+        holders := towline.key_holders(ids, types, keys);
+        IF array_position(holders, NULL) IS NOT NULL THEN -- Its holder has just been removed.
+            RAISE lock_not_available;
+        END IF;
+        SELECT array_agg(i) FILTER (WHERE holders[i] = ids[i]),
+               array_agg(i) FILTER (WHERE holders[i] <> ids[i])
+        INTO fresh, duplicates FROM unnest(fresh) i;
+        ids := holders;
+    END IF;
+
+    IF files IS NOT NULL THEN
+        INSERT INTO towline.inputs
+        SELECT DISTINCT ids[i], (input.value ->> 'id')::uuid
+        FROM unnest(fresh) i, json_each(files[i]::json -> 'inputs') input
+        WHERE input.value ->> 'id' IS NOT NULL;
+    END IF;
+
+    IF delays_s IS NOT NULL OR run_ats IS NOT NULL THEN
+        WITH timed AS (
+            SELECT i, coalesce(run_ats[i], now() + make_interval(secs => delays_s[i]), now()) AS at
+            FROM unnest(fresh) i
+        ), later AS (
+            INSERT INTO towline.scheduled SELECT ids[i], at, 0 FROM timed WHERE at > now()
+        )
+        SELECT array_agg(i) INTO fresh FROM timed WHERE at <= now();
+    END IF;
+
+    INSERT INTO towline.ready
+    SELECT ids[i], towline.seat(group_names[i]), 0, octet_length(payloads[i]),
+           coalesce(priorities[i], priorities[1]), coalesce(types[i], types[1]),
+           coalesce(queues[i], queues[1])
+    FROM unnest(fresh) i;
+END $$;
+
+DROP FUNCTION towline.claim;
+CREATE FUNCTION towline.claim(
+    types text[], costs double precision[], queues text[],
+    budget double precision, max_jobs integer, max_bytes bigint, last_seats bigint[],
+    token bigint, instance bigint, claim_number bigint, worker text, grace_s double precision
+) RETURNS TABLE (
+    job_id bigint, type text, attempt integer, timeout_s double precision, queue text,
+    group_name text, payload text, files text, priority smallint, seat bigint
+) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan
+AS $$
+#variable_conflict use_column
+DECLARE
+    pairs towline.lane[];
+    lanes towline.lane[];
+    cheapest double precision;
+    tier smallint;
+    wanted integer;
+    passed_over bigint[] := '{}'; -- First jobs of lanes that other claims are emptying just now.
+    pass record;
+    taken_ids bigint[];
+    taken_attempts integer[];
+BEGIN
+    -- The (type, queue) pairs that have jobs and are open to this claim, at one probe each.
+    WITH RECURSIVE walk AS (
+        SELECT t.type, t.cost, first.queue, first.priority
+        FROM unnest(types, costs) t (type, cost), LATERAL (
+            SELECT r.queue, r.priority FROM towline.ready r WHERE r.type = t.type
+            ORDER BY r.queue, r.priority LIMIT 1) first
+        UNION ALL
+        SELECT w.type, w.cost, next.queue, next.priority
+        FROM walk w, LATERAL (
+            SELECT r.queue, r.priority FROM towline.ready r
+            WHERE r.type = w.type AND r.queue > w.queue
+            ORDER BY r.queue, r.priority LIMIT 1) next
+    )
+    SELECT array_agg((type, queue, cost, NULL, NULL, NULL, NULL)::towline.lane),
+           min(cost), min(priority)
+    INTO pairs, cheapest, tier
+    FROM walk
+    WHERE (queues IS NULL OR queue = ANY (queues))
+      AND type NOT IN (SELECT name FROM towline.pauses WHERE scope = 'type')
+      AND queue NOT IN (SELECT name FROM towline.pauses WHERE scope = 'queue');
+
+    WHILE tier IS NOT NULL AND budget > 0 AND max_jobs > 0 AND max_bytes > 0 LOOP
+        wanted := least(max_jobs, ceil(budget / cheapest));
+        lanes := towline.next_lanes(
+            pairs, tier, coalesce(last_seats[tier + 1], -1), wanted, passed_over);
+        IF cardinality(lanes) = 0 THEN
+            SELECT min(next.priority) INTO tier FROM unnest(pairs) p, LATERAL (
+                SELECT r.priority FROM towline.ready r
+                WHERE (r.type, r.queue) = (p.type, p.queue) AND r.priority > tier
+                ORDER BY r.priority LIMIT 1) next;
+            CONTINUE;
+        ELSIF cardinality(lanes) = 1 THEN
+            lanes[1].quota := least(max_jobs, ceil(budget / lanes[1].cost));
+        ELSE
+            lanes := towline.share_out(lanes, tier, budget, wanted);
+        END IF;
+
+        WITH locked AS (
+            SELECT r.*, l.cost, l.seat, l.distance,
+                   row_number() OVER (
+                       PARTITION BY l.distance ORDER BY r.job_id ROWS UNBOUNDED PRECEDING) AS turn
+            FROM unnest(lanes) l, LATERAL (
+                SELECT r.ctid, r.job_id, r.attempts + 1 AS attempt, r.payload_bytes
+                FROM towline.ready r
+                WHERE (r.type, r.queue, r.priority, r.seat) = (l.type, l.queue, tier, l.seat)
+                  AND r.job_id >= l.first_id
+                ORDER BY r.job_id LIMIT l.quota FOR UPDATE SKIP LOCKED) r
+        ), weighed AS (
+            SELECT ctid, job_id, attempt, payload_bytes, cost, seat,
+                   sum(payload_bytes) OVER (ORDER BY turn, distance ROWS UNBOUNDED PRECEDING)
+                       - payload_bytes AS bytes_before
+            FROM locked
+        )
+        SELECT array_agg(ctid) AS places, array_agg(job_id) AS ids, array_agg(attempt) AS attempts,
+               array_agg(seat) AS seats, sum(cost) AS cost, sum(payload_bytes) AS bytes
+        INTO pass FROM weighed WHERE bytes_before < max_bytes;
+
+        IF pass.ids IS NULL THEN
+            passed_over := passed_over || ARRAY(SELECT first_id FROM unnest(lanes));
+            CONTINUE;
+        END IF;
+        DELETE FROM towline.ready WHERE ctid = ANY (pass.places);
+        taken_ids := taken_ids || pass.ids;
+        taken_attempts := taken_attempts || pass.attempts;
+        last_seats[tier + 1] := pass.seats[cardinality(pass.seats)];
+        budget := budget - pass.cost;
+        max_jobs := max_jobs - cardinality(pass.ids);
+        max_bytes := max_bytes - pass.bytes;
+    END LOOP;
+    IF taken_ids IS NULL THEN RETURN; END IF;
+
+    INSERT INTO towline.running
+    SELECT t.id, token, instance, claim_number, now(),
+           CASE WHEN grace_s IS NOT NULL THEN now() + make_interval(
+               secs => grace_s + (SELECT timeout_s FROM towline.jobs WHERE id = t.id)) END,
+           t.attempt, worker
+    FROM (SELECT unnest(taken_ids) AS id, unnest(taken_attempts) AS attempt) t;
+
+    RETURN QUERY
+    SELECT j.id, j.type, t.attempt, j.timeout_s, j.queue, j.group_name, j.payload, j.files,
+           j.priority, towline.seat(j.group_name)
+    FROM (SELECT unnest(taken_ids) AS id, unnest(taken_attempts) AS attempt) t,
+         LATERAL (SELECT * FROM towline.jobs WHERE id = t.id LIMIT 1) j;
+END $$;
+
+CREATE FUNCTION towline.outputs(job_id bigint) RETURNS json LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET jit = off
+AS $$
+BEGIN
+    RETURN (
+        SELECT coalesce(json_object_agg(f.role, json_build_object(
+            'id', f.id, 'name', f.name, 'size', f.size, 'sha256', f.sha256,
+            'key', CASE WHEN NOT f.ours THEN f.key END) ORDER BY f.role), '{}')
+        FROM towline.finished won JOIN towline.files f USING (job_id, token)
+        WHERE won.job_id = outputs.job_id AND won.status = 'done' AND f.upload IS NULL);
+END $$;
+
+CREATE FUNCTION towline.sweep_files(max_files integer) RETURNS integer LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off
+AS $$
+DECLARE
+    -- Locked in a statement of its own, so that the next one sees every job that has taken one up.
+    due uuid[] := ARRAY(
+        SELECT id FROM towline.files WHERE check_at <= now()
+        ORDER BY check_at LIMIT max_files FOR UPDATE SKIP LOCKED);
+BEGIN
+    WITH judged AS (
+        SELECT f.id,
+               EXISTS (SELECT FROM towline.inputs WHERE file_id = f.id)
+                   OR f.upload IS NULL AND EXISTS (
+                       SELECT FROM towline.finished
+                       WHERE (job_id, token, status) = (f.job_id, f.token, 'done')) AS kept,
+               EXISTS (SELECT FROM towline.running
+                       WHERE (job_id, token) = (f.job_id, f.token)) AS may_win
+        FROM towline.files f WHERE f.id = ANY (due)
+    ), spared AS (
+        UPDATE towline.files f
+        SET check_at = CASE WHEN NOT kept THEN now() + interval '10 minutes' END
+        FROM judged WHERE judged.id = f.id AND (kept OR may_win)
+    )
+    DELETE FROM towline.files
+    WHERE id = ANY (ARRAY(SELECT id FROM judged WHERE NOT (kept OR may_win)));
+    RETURN cardinality(due);
+END $$;
+
+CREATE FUNCTION towline.prune(
+    after_id bigint, max_jobs integer, keep_s double precision, keep_failed_s double precision
+) RETURNS bigint LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+AS $$
+DECLARE
+    last_id bigint := (SELECT max(job_id) FROM (
+        SELECT job_id FROM towline.finished WHERE job_id > after_id
+        ORDER BY job_id LIMIT max_jobs) next);
+    last_created_at timestamptz := (SELECT created_at FROM towline.jobs WHERE id = last_id);
+    gone bigint[];
+BEGIN
+    WITH expired AS (
+        DELETE FROM towline.finished WHERE ctid = ANY (ARRAY(
+            SELECT ctid FROM towline.finished
+            WHERE job_id > after_id AND job_id <= last_id
+              AND date_part('epoch', now() - finished_at)
+                  > CASE status WHEN 'failed' THEN keep_failed_s ELSE keep_s END
+            FOR UPDATE SKIP LOCKED))
+        RETURNING job_id
+    )
+    SELECT array_agg(job_id) INTO gone FROM expired;
+    IF gone IS NOT NULL THEN
+        DELETE FROM towline.past_attempts WHERE job_id = ANY (gone);
+        DELETE FROM towline.jobs WHERE id = ANY (gone);
+    END IF;
+    IF date_part('epoch', now() - last_created_at) < least(keep_s, keep_failed_s) THEN
+        RETURN NULL;
+    END IF;
+    RETURN last_id;
+END $$;
