@@ -8,7 +8,8 @@ import asyncpg
 import pytest
 import uvloop
 from hypothesis import settings
-from stores import Bucket, Folder, running_minio
+from rig.minio import Bucket, running_minio
+from stores import Folder
 from support import JOB_FILES, SETTINGS, Processes, Web
 
 from app.queue.database import open_database

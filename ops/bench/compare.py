@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
+import transfers
 import uvloop
 import workloads
 from stack import Stack, new_stack
@@ -69,6 +70,13 @@ WORKLOADS = {
     "idle-requests": Workload({"towline": workloads.idle_requests}, peers=(), runs=1),
 }
 
+WITH_BASELINES = {
+    "files-folder": transfers.in_a_folder,
+    "files-s3": transfers.in_a_bucket,
+    "slow-link": transfers.over_a_slow_link,
+}
+ALL = [*WORKLOADS, *WITH_BASELINES]
+
 
 async def run_ours(workload: Callable[[Stack], Awaitable[Figures]], dsn: str) -> Figures:
     async with asyncio.timeout(TIMEOUT_S), new_stack(dsn) as stack:
@@ -119,16 +127,26 @@ def show(value: float) -> str:
     return f"{value:,.0f}" if value >= 100 else f"{value:.2f}"
 
 
+def measure_alone(name: str, options: argparse.Namespace, dsn: str) -> None:
+    """For work that no peer does. Each run times its own baseline beside it."""
+    runs = [uvloop.run(WITH_BASELINES[name](dsn)) for _ in range(options.runs)]
+    print(f"\n{name}")
+    for figure in runs[0]:
+        values = [run[figure] for run in runs]
+        each = " ".join(map(show, values))
+        print(f"  {figure:<44}{show(statistics.median(values)):>9}  ({each})", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="ops/bench/run", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(WORKLOADS)}")
+    parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(ALL)}")
     parser.add_argument("--peers", type=Path, help="the folder of the peers' benchmark")
     parser.add_argument("--only", type=lambda text: text.split(","), default=PEERS, metavar="PEER,")
     parser.add_argument("--oban-python", default=sys.executable, help="oban needs 3.12 or later")
     parser.add_argument("--dsn", help="a role that may create databases; default: an embedded one")
     parser.add_argument("--runs", type=int, default=3)
     options = parser.parse_args()
-    if unknown := {*options.workloads, *options.only} - {*WORKLOADS, *PEERS}:
+    if unknown := {*options.workloads, *options.only} - {*ALL, *PEERS}:
         parser.error(f"no such workload or peer: {', '.join(unknown)}")
     too_old = options.oban_python == sys.executable and sys.version_info < (3, 12)
     if options.peers and too_old and "oban" in options.only:
@@ -138,8 +156,8 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         dsn = options.dsn or stack.enter_context(embedded_postgres(folder / "postgres"))
-        for name in options.workloads or WORKLOADS:
-            measure(name, options, dsn)
+        for name in options.workloads or ALL:
+            (measure if name in WORKLOADS else measure_alone)(name, options, dsn)
 
 
 if __name__ == "__main__":

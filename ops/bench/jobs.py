@@ -1,5 +1,6 @@
 """The benchmark's handlers. They are ordinary ones, and are given their payloads as any is."""
 
+import asyncio
 import time
 from typing import Any
 
@@ -9,6 +10,21 @@ from app.jobs import Context, job
 @job("bench.noop")
 async def noop(ctx: Context, payload: dict[str, Any]) -> None:
     pass
+
+
+@job("bench.echo", inputs=["source"])
+async def echo(ctx: Context, payload: dict[str, Any]) -> float:
+    """Takes no time, so all before it is the download, and all after it the upload."""
+    (await ctx.input("source")).rename(ctx.output("copy"))
+    return time.monotonic()
+
+
+@job("bench.compute", inputs=["source"])
+async def compute(ctx: Context, payload: dict[str, Any]) -> list[float]:
+    started = time.monotonic()
+    await asyncio.sleep(payload["seconds"])
+    (await ctx.input("source")).rename(ctx.output("copy"))
+    return [started, time.monotonic()]
 
 
 @job("bench.pickup")

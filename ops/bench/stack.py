@@ -26,6 +26,7 @@ class Stack:
     client: Client
     db: asyncpg.Connection  # For checking from outside what the roles did.
     environment: dict[str, str]
+    web: asyncio.subprocess.Process
 
     def worker(
         self, concurrency: int, url: str | None = None
@@ -39,7 +40,7 @@ class Stack:
 
 
 @contextlib.asynccontextmanager
-async def new_stack(admin_url: str) -> AsyncIterator[Stack]:
+async def new_stack(admin_url: str, **web_settings: str) -> AsyncIterator[Stack]:
     name = f"towline_bench_{secrets.token_hex(6)}"
     parts = urlsplit(admin_url)
     url = f"{parts.scheme}://{parts.netloc}/{name}?{parts.query}"
@@ -57,14 +58,16 @@ async def new_stack(admin_url: str) -> AsyncIterator[Stack]:
         await admin.execute(f"CREATE DATABASE {name}")
         stack.push_async_callback(admin.execute, f"DROP DATABASE {name} WITH (FORCE)")
         web = {"DATABASE_URL": url, "PORT": str(port), "API_TOKEN": client.token}
-        await stack.enter_async_context(_role(environment, REQUIRE_HTTPS="false", **web))
+        web |= {"REQUIRE_HTTPS": "false", **web_settings}
+        environment["STATE_DIR"] = stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp"))
+        process = await stack.enter_async_context(_role(environment, **web))
         await stack.enter_async_context(client)
         async with asyncio.timeout(30):
             while not await _answers(client):
                 await asyncio.sleep(0.05)
         db = await asyncpg.connect(url)
         stack.push_async_callback(db.close)
-        yield Stack(client, db, environment)
+        yield Stack(client, db, environment, process)
 
 
 async def _answers(client: Client) -> bool:

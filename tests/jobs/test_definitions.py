@@ -43,7 +43,7 @@ def load(folder, **files):
         ('[jobs.a]\nrun = ["ls"]\nparams = { x = "(" }', "params.x must be a regular expression"),
         ('[jobs.a]\nparams = { x = "\\d" }', "line 2.*single quotes"),
         ('[jobs.a]\nrun = ["ls", "{x}"]\nparams = { x = "a" }', "write exactly {payload.x}"),
-        ('[jobs.a]\nrun = ["cat", "{in.source}"]', "jobs carry no files"),
+        ('[jobs.a]\nrun = ["cat", "{out.text}"]', "needs its file name"),
         ('[jobs.text.upper]\nrun = ["ls"]', r'needs quotes: \[jobs."text.upper"\]'),
         ("[jobs.legacy.export]", r'needs quotes: \[jobs."legacy.export"\]'),
         ('[job.a]\nrun = ["ls"]', 'did you mean "jobs"'),

@@ -24,7 +24,7 @@ DESCRIBE = """
     WHERE connamespace = 'towline'::regnamespace
     UNION ALL SELECT pg_get_functiondef(oid) FROM pg_proc
     WHERE pronamespace = 'towline'::regnamespace
-    UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger
+    UNION ALL SELECT pg_get_triggerdef(oid) FROM pg_trigger WHERE NOT tgisinternal
     UNION ALL SELECT format('%s %s %s', enumtypid::regtype, enumlabel, enumsortorder) FROM pg_enum
     UNION ALL SELECT 'version ' || max(version) FROM towline.migrations
 """

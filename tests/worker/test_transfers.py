@@ -9,8 +9,8 @@ import signal
 from pathlib import Path
 
 import pytest
+from rig.wires import wire
 from support import API_TOKEN, WORKER_TOKEN, becomes, run, until, working
-from wires import wire
 
 from app import transfer
 from app.client import Client, NewJob, StoreKey

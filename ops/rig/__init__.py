@@ -1,0 +1,1 @@
+"""Servers and relays on loopback, for the tests and the benchmark."""
