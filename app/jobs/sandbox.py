@@ -80,10 +80,13 @@ def _installed(program: Path, private: tuple[Path, ...]) -> set[Path]:
     real = program.resolve()
     own = {path.parent.parent.resolve() for path in (program, real)}.difference(private)
     prefixes = {Path("/"), Path("/usr"), Path("/usr/local"), *own}
-    paths = [real, *_SYSTEM, *(prefix / name for prefix in prefixes for name in _IN_A_PREFIX)]
+    paths: list[str | Path] = [real, *_SYSTEM, os.environ.get("TESSDATA_PREFIX", "")]
+    if str(program) == sys.executable:
+        prefixes.add(Path(sys.base_prefix))
+        paths += [path for path in sys.path if path.endswith("-packages")]
+    paths += [prefix / name for prefix in prefixes for name in _IN_A_PREFIX]
     # Homebrew keeps each library beside the program's own prefix, and a macOS app is one bundle.
     paths += [path for path in real.parents if path.name == "Cellar" or path.suffix == ".app"]
-    paths.append(os.environ.get("TESSDATA_PREFIX", ""))
     return {Path(path).resolve() for path in paths if os.path.exists(path)}
 
 
