@@ -1,0 +1,59 @@
+"""A program, run in the sandbox by pages.py, because image decoders are not for the worker itself.
+
+`SOURCE` prints how many pages the image has. `SOURCE PAGE MAX_PIXELS MAX_SIDE TARGET` writes one
+page as OCR wants it: upright, grey, on white, and of a bounded size. A verdict on the file is
+printed in place of either.
+"""
+
+import sys
+import warnings
+
+from PIL import Image, ImageOps
+
+Image.MAX_IMAGE_PIXELS = 250_000_000  # Phones take 200 megapixels.
+warnings.simplefilter("error", Image.DecompressionBombWarning)
+# A TIFF that is cut short would otherwise pass as one with fewer pages.
+warnings.filterwarnings("error", "(?i).*(corrupt exif data. +expecting|truncated file read)")
+
+
+def _for_ocr(image: Image.Image, max_pixels: int, max_side: int) -> Image.Image:
+    across, down = image.info.get("dpi", (0, 0))
+    # A fax has half as many dots down the page as across it.
+    stretch = float(across / down) if down and 1.5 < across / down < 2.5 else 1
+    width, height = image.width, image.height * stretch
+    scale = min(1, (max_pixels / (width * height)) ** 0.5, max_side / max(width, height))
+    if image.mode.startswith("I"):
+        image = image.convert("I").point(lambda level: level / 256)
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
+    return image.convert("L").resize((max(int(width * scale), 1), max(int(height * scale), 1)))
+
+
+def _read(source: str, *page: str) -> Image.Image | int | str:
+    try:
+        with warnings.catch_warnings():
+            with open(source, "rb") as file:
+                if file.read(2) not in (b"II", b"MM"):  # A photo is none the worse for bad EXIF.
+                    warnings.simplefilter("ignore", UserWarning)
+            image = Image.open(source, formats=("PNG", "JPEG", "TIFF"))
+            if not page:  # The further frames of a PNG or JPEG are animation or previews.
+                return getattr(image, "n_frames", 1) if image.format == "TIFF" else 1
+            number, max_pixels, max_side = map(int, page)
+            image.seek(number - 1)
+            ImageOps.exif_transpose(image, in_place=True)
+            return _for_ocr(image, max_pixels, max_side)
+    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+        return "too large"
+    except Exception as error:  # Pillow's decoders raise many kinds. Only the system's have errno.
+        if isinstance(error, MemoryError) or getattr(error, "errno", None):
+            raise
+        return "damaged"
+
+
+if __name__ == "__main__":
+    answer = _read(*sys.argv[1:5])
+    if isinstance(answer, Image.Image):
+        answer.save(sys.argv[5])
+    else:
+        print(answer)
