@@ -16,7 +16,10 @@ from app.jobs.python_jobs import read_python
 from app.jobs.toml_jobs import read_table, read_tables
 
 Registry = Mapping[str, JobType]
-BUILT_IN: list[str] = []
+BUILT_IN = [
+    "doc_index",
+    "pdf_render",
+]
 
 
 async def _noop(ctx: Context, payload: Raw) -> None:
