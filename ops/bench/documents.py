@@ -51,13 +51,17 @@ async def index_pdf(stack: Stack) -> Figures:
     return _figures(seconds, job.result["text"].split("\f"))
 
 
-def plain_script() -> Figures:
-    """Rasterises every page, then runs tesseract on each in turn, with its default settings."""
+def plain_script(*, one_thread: bool = True) -> Figures:
+    """Rasterises every page, then runs tesseract on each in turn.
+
+    On few cores tesseract's own threads slow it down, which would flatter doc.index.
+    """
+    env = {**os.environ, "OMP_THREAD_LIMIT": "1"} if one_thread else None
     run = functools.partial(subprocess.run, check=True, capture_output=True, text=True, timeout=600)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "forty.pdf").write_bytes(_document()[0])
         started = time.perf_counter()
         run(["pdftoppm", "-r", "300", "forty.pdf", "page"], cwd=folder)
         pictures = sorted(Path(folder).glob("page-*"))
-        pages = [run(["tesseract", picture, "-"]).stdout for picture in pictures]
+        pages = [run(["tesseract", picture, "-"], env=env).stdout for picture in pictures]
         return _figures(time.perf_counter() - started, pages)
