@@ -1,0 +1,206 @@
+"""How to have ffmpeg read an untrusted file, and what its complaints mean.
+
+Nothing here runs a program, so `async def` and plain `def` handlers can both use it.
+"""
+
+import re
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from app.jobs import Finished, JobError, ProgramFailed
+
+# Only formats that hold their own data: a playlist or a manifest names other files and hosts.
+_FORMATS = (
+    "aac,ac3,aiff,amr,ape,asf,au,avi,caf,dsf,dss,dts,dv,eac3,flac,flv,gif,matroska,mov,mp3,mpeg,"
+    "mpegts,mxf,ogg,rm,w64,wav,wv"
+)
+_READ = ("-v", "level+warning", "-protocol_whitelist", "file", "-format_whitelist", _FORMATS)
+# Keeps times true where the sound starts late or has gaps.
+FILL_GAPS = "aresample=async=1:first_pts=0"
+
+# Sound files and broadcasts often have a bad packet or two, so only a share of them fails a job.
+_MAX_ERROR_RATE = "0.05"
+_EXIT_TOO_MANY_ERRORS = 69
+_PADDING_S = 0.5  # Codecs and headers disagree a little about a whole file's length.
+_OGG_MAX_PAGE_BYTES = 65_307
+_RIFF_UNKNOWN_SIZE = 0x7FFF0000  # Programs that write to a pipe claim this much or more.
+_CUT_SHORT = "source is cut short: {}; upload the whole file"
+_DISK_FULL = "No space left on device|Disk quota exceeded"
+_WORKER_TROUBLES = {
+    _DISK_FULL: "the worker's disk is full",
+    "Cannot allocate memory": "ffmpeg ran out of memory on the worker",
+    "Unknown encoder|Unrecognized option|No such filter|Decoder .* not found|no decoder found": (
+        "the worker's ffmpeg lacks a codec or an option that this job needs; "
+        "install a full build of ffmpeg 5.1 or later"
+    ),
+}
+
+
+class Stream(Struct):
+    index: int
+    codec_type: str = ""
+    codec_name: str = "unknown"
+    codec_tag_string: str = ""
+    duration: float | None = None
+    channels: int = 0
+    width: int = 0
+    height: int = 0
+    disposition: dict[str, int] = {}
+
+    @property
+    def kind(self) -> str:
+        return "cover" if self.disposition.get("attached_pic") else self.codec_type
+
+
+class _Container(Struct):
+    format_name: str
+    start_time: float = 0
+    duration: float | None = None
+
+
+class Media(Struct):
+    """What ffprobe found in a file."""
+
+    format: _Container
+    streams: list[Stream] = []
+    length_is_guessed: bool = False
+
+    @property
+    def has_video(self) -> bool:
+        return any(stream.kind == "video" for stream in self.streams)
+
+    def track(self, kind: str) -> Stream | None:
+        """The "audio" or "video" that a player would choose."""
+        tracks = [stream for stream in self.streams if stream.kind == kind]
+        known = [stream for stream in tracks if stream.codec_name != "unknown"]
+        if tracks and not known:
+            raise JobError(
+                f"source has {kind} in a codec that ffmpeg does not know; export it again "
+                "in a common format",
+                fatal=True,
+            )
+        return max(known, key=lambda stream: stream.disposition.get("default", 0), default=None)
+
+    def sound(self) -> Stream:
+        if track := self.track("audio"):
+            return track
+        raise JobError("source has no sound; send a file with an audio track", fatal=True)
+
+    def seconds(self, tracks: list[Stream]) -> float:
+        """How long these tracks should be; 0 if the file does not say."""
+        whole = (self.format.duration or 0) - max(self.format.start_time, 0)
+        return max(0, *(track.duration or whole for track in tracks))
+
+    def check_length(
+        self, done: Finished, tracks: list[Stream], start: float, end: float | None, got: float
+    ) -> None:
+        """ffmpeg succeeds on half a file. `got` is how many seconds it gave from `start` on."""
+        stated = self.seconds(tracks)
+        wanted = min(stated, end or stated) - start
+        # In a video, one track may simply end before the others.
+        suspect = found_damage(done) or not self.has_video
+        if suspect and not self.length_is_guessed and got < wanted - _PADDING_S:
+            facts = f"it should last {stated:.1f} s, but ends at {start + got:.1f} s"
+            raise JobError(_CUT_SHORT.format(facts), fatal=True)
+
+
+def prepare(source: Path) -> Path:
+    """Checks what ffmpeg does not, and gives the file a name with no extension to mislead it."""
+    if not source.stat().st_size:
+        raise JobError("source is empty; upload the file again", fatal=True)
+    if missing := _missing_bytes(source):
+        raise JobError(_CUT_SHORT.format(f"it lacks {missing:,} bytes or more"), fatal=True)
+    plain = source.with_name("media")
+    plain.symlink_to(source.name)
+    return plain
+
+
+def _missing_bytes(source: Path) -> int:
+    """ffmpeg takes what is left of a WAV, an AVI or an Ogg for all of it."""
+    size = source.stat().st_size
+    with source.open("rb") as file:
+        head = file.read(8)
+        file.seek(max(size - _OGG_MAX_PAGE_BYTES, 0))
+        tail = file.read()
+    if head.startswith(b"RIFF"):
+        stated = int.from_bytes(head[4:], "little")  # Some writers count these eight bytes too.
+        return stated + 8 - size if size < stated < _RIFF_UNKNOWN_SIZE else 0
+    if head.startswith(b"OggS") and (at := tail.rfind(b"OggS\0")) >= 0:
+        # A page is 26 bytes, a count, that many lengths, then the data.
+        count = int.from_bytes(tail[at + 26 : at + 27])
+        return max(at + 27 + count + sum(tail[at + 27 : at + 27 + count]) - len(tail), 0)
+    return 0
+
+
+def probe_command(file: Path) -> list[str]:
+    entries = (
+        f"format={','.join(_Container.__struct_fields__)}"
+        f":stream={','.join(Stream.__struct_fields__)}"
+        ":stream_disposition=default,attached_pic:packet_side_data=side_data_type"
+    )
+    first_packets = ("-read_intervals", "%+#16")  # They show whether it is encrypted.
+    return ["ffprobe", *_READ, *first_packets, "-show_entries", entries, "-of", "json", str(file)]
+
+
+def read_probe(done: Finished) -> Media:
+    if done.code > 0 and "moov atom not found" in done.stderr:
+        raise JobError(_CUT_SHORT.format("its index is missing"), fatal=True)
+    _check_exit(
+        done,
+        "source is not an audio or video file in a known format, or is damaged; "
+        "send the recording itself, not a playlist, a picture or a document",
+    )
+    media = msgspec.json.decode(done.stdout, type=Media, strict=False)
+    if (
+        '"Encryption info"' in done.stdout
+        or "DRM protected" in done.stderr
+        or any(stream.codec_tag_string in ("drms", "drmi", "aavd") for stream in media.streams)
+    ):
+        raise JobError("source is encrypted (DRM); send a copy without protection", fatal=True)
+    # These three have only timestamps, which may jump.
+    has_no_header = media.format.format_name in ("mpeg", "mpegts", "ogg")
+    media.length_is_guessed = has_no_header or "Estimating duration" in done.stderr
+    return media
+
+
+def convert_command(file: Path, tracks: list[Stream], *input_options: str) -> list[str]:
+    """Output options and the output file go after it."""
+    return [
+        *("ffmpeg", "-nostdin", "-nostats", "-max_error_rate", _MAX_ERROR_RATE),
+        *("-abort_on", "empty_output", *_READ, *input_options, "-i", str(file)),
+        *(part for track in tracks for part in ("-map", f"0:{track.index}")),
+    ]
+
+
+def check_conversion(done: Finished) -> None:
+    if done.code > 0 and "Empty output" in done.stderr and not found_damage(done):
+        raise JobError("source has nothing to play, or ends before `start`", fatal=True)
+    _check_exit(done, "source is damaged: too much of it cannot be decoded; send another copy")
+
+
+def found_damage(done: Finished) -> bool:
+    # A WAV of unknown size always ends in a "corrupt" packet.
+    pattern = r"\[error\]" if "[wav @" in done.stderr else r"\[error\]|Packet corrupt|corrupt dec"
+    return bool(re.search(pattern, done.stderr))
+
+
+def _check_exit(done: Finished, if_bad_file: str) -> None:
+    """Blames the file only on evidence, since that ends the job for good."""
+    # Some versions exit with 0 when the last write fails.
+    if done.code == 0 and not re.search(_DISK_FULL, done.stderr):
+        return
+    failed = ProgramFailed(done.code, done.stderr, fatal=False)
+    for pattern, trouble in _WORKER_TROUBLES.items():
+        if re.search(pattern, done.stderr):
+            raise JobError(trouble) from failed
+    evidence = (
+        "Invalid data found|not on whitelist|End of file|partial file|ended prematurely"
+        "|[Cc]ould not find codec parameters"
+        "|/media: (Invalid argument|Operation not permitted)"  # What some demuxers say instead.
+    )
+    interrupted = done.code < 0 or done.code == 255  # ffmpeg catches SIGTERM, and exits with 255.
+    if done.code == _EXIT_TOO_MANY_ERRORS or (not interrupted and re.search(evidence, done.stderr)):
+        raise JobError(if_bad_file, fatal=True) from failed
+    raise failed
