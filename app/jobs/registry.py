@@ -16,10 +16,7 @@ from app.jobs.python_jobs import read_python
 from app.jobs.toml_jobs import read_table, read_tables
 
 Registry = Mapping[str, JobType]
-BUILT_IN = [
-    "doc_index",
-    "pdf_render",
-]
+BUILT_IN = ["doc_index", "pdf_render", "media_convert", "audio_transcribe"]
 
 
 async def _noop(ctx: Context, payload: Raw) -> None:
