@@ -110,6 +110,15 @@ def _bucket(text: str) -> str:
     return text
 
 
+def _model(text: str) -> str:
+    """A folder is made absolute, since the handler's process starts in another."""
+    if os.path.isdir(folder := os.path.abspath(os.path.expanduser(text))):
+        return folder
+    if not re.fullmatch(r"\w[\w.-]*/[\w.-]+", text):
+        raise ValueError("a folder that exists, or a hub name such as openai/whisper-small")
+    return text
+
+
 def _name(text: str) -> str:
     if not text.isprintable() or len(text) > 200:
         raise ValueError("a name of at most 200 printable characters")
@@ -303,13 +312,13 @@ class WorkerSettings(Settings):
     web_api_base: str = _setting(_http_url(_WEB_ADDRESS), missing=_WEB_ADDRESS)
     worker_token: str = _secret(_token, missing="the WORKER_TOKEN that the web role has")
     worker_concurrency: int = _setting(_integer(1, 10_000), default_factory=_cores)
-    worker_cores: int = _setting(_integer(1, 10_000), default_factory=_cores)
+    worker_cores: int = _setting(_integer(1, 10_000), shared=True, default_factory=_cores)
     worker_queues: tuple[str, ...] = _setting(_list_of(_name), default=())
     worker_types: tuple[str, ...] = _setting(_list_of(_name), default=())
     worker_name: str = _setting(_name, default_factory=socket.gethostname)
     worker_max_time: float = _setting(_seconds(0), default=0.0)
     worker_grace_seconds: float = _setting(_seconds(0), default=100.0)
-    whisper_model: str = _setting(str, shared=True, default="openai/whisper-small")
+    whisper_model: str = _setting(_model, shared=True, default="openai/whisper-small")
 
     def __post_init__(self) -> None:
         if self.require_https and is_exposed(self.web_api_base):

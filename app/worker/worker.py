@@ -36,10 +36,9 @@ def offered_types(settings: WorkerSettings, registry: Registry) -> Registry:
             fix = did_you_mean(name, registry)
             raise StartupError(f'WORKER_TYPES: "{name}" is not defined in APP_JOBS; {fix}')
     offered = {}
+    shared = {"WHISPER_MODEL": settings.whisper_model, "WORKER_CORES": str(settings.worker_cores)}
     for name in settings.worker_types or registry:
-        job_type = dataclasses.replace(
-            registry[name], settings={"WHISPER_MODEL": settings.whisper_model}
-        )
+        job_type = dataclasses.replace(registry[name], settings=shared)
         if reason := job_type.why_not_here():
             unasked_for = job_type.built_in and not settings.worker_types
             log.log(
