@@ -38,7 +38,7 @@ class Transcription(Struct, forbid_unknown_fields=True):
     concurrency=1,
     timeout=6 * 3600,
     env={"HF_HUB_DISABLE_PROGRESS_BARS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"},
-    pass_env=["WHISPER_MODEL", *_HUB_VARIABLES.split()],
+    pass_env=["WHISPER_MODEL", "WORKER_CORES", *_HUB_VARIABLES.split()],
 )
 def transcribe(ctx: BlockingContext, payload: Transcription) -> dict[str, Any]:
     ctx.progress(0, "reading the sound")
@@ -48,7 +48,7 @@ def transcribe(ctx: BlockingContext, payload: Transcription) -> dict[str, Any]:
     ctx.progress(0, "loading the model")
     from app.jobs import whisper_model, whisper_speech  # Too heavy for the roles' own processes.
 
-    model = whisper_model.load(os.environ["WHISPER_MODEL"])
+    model = whisper_model.load(os.environ["WHISPER_MODEL"], int(os.environ["WORKER_CORES"]))
     if payload.language and payload.language not in model.supported_languages:
         known = ", ".join(sorted(model.supported_languages))
         raise JobError(f"language must be one that the worker's model knows: {known}", fatal=True)
@@ -75,11 +75,10 @@ def transcribe(ctx: BlockingContext, payload: Transcription) -> dict[str, Any]:
 
 def fitted(result: dict[str, Any], max_bytes: int) -> dict[str, Any]:
     """Leaves out, and names, what does not fit. The subtitles have all of it."""
-    result = {**result, "too_large": []}
     for field in ("segments", "text"):
         if len(msgspec.json.encode(result)) > max_bytes:
-            result[field] = None
-            result["too_large"].append(field)
+            note = "too large for a result; download the output `srt`"
+            result = result | {field: None, f"{field}_omitted": note}
     return result
 
 

@@ -15,12 +15,13 @@ from app.jobs import JobError
 from app.jobs.whisper_weights import WEIGHTS, convert, weight_files
 
 log = logging.getLogger(__name__)
+logging.getLogger("faster_whisper").setLevel(logging.WARNING)  # Else a line for each sentence.
 _ENGINE_WEIGHTS = "model.bin"
 _MAX_THREADS = 8
 
 
 @functools.cache
-def load(name: str) -> WhisperModel:
+def load(name: str, cores: int) -> WhisperModel:
     """A failure is the worker's and not the job's, so it is never fatal."""
     try:
         model = WhisperModel(
@@ -28,7 +29,7 @@ def load(name: str) -> WhisperModel:
             device="cpu",
             compute_type="int8",
             # Fixed when the model is loaded, so it cannot follow a job's share of the cores.
-            cpu_threads=min(os.cpu_count() or 1, _MAX_THREADS),
+            cpu_threads=min(cores, _MAX_THREADS),
         )
     except JobError:
         raise
@@ -43,7 +44,7 @@ def load(name: str) -> WhisperModel:
 
 def engine_folder(name: str) -> Path:
     """The model in CTranslate2's format. Once it is in the cache, the hub is never asked again."""
-    given = Path(name).expanduser()
+    given = Path(name)
     is_folder = given.is_absolute()
     if is_folder and (given / _ENGINE_WEIGHTS).exists():
         return _checked(given)

@@ -11,7 +11,8 @@ import wave
 import pytest
 from support import needs, run
 
-from app.client import ApiError
+from app.client import Refused
+from app.errors import StartupError
 from app.jobs.audio_transcribe import as_srt, fitted
 
 pytestmark = [
@@ -21,7 +22,7 @@ pytestmark = [
     ),
 ]
 MODEL = "openai/whisper-tiny"
-MEETING = "the meeting will start at noon in the main office"
+MEETING = "the meeting has been moved to the main office"
 INVOICE = "please send the invoice before friday morning"
 BYTES_A_SECOND = 32_000
 
@@ -76,13 +77,19 @@ async def test_speech_becomes_text_segments_and_subtitles(both, tmp_path):
         srt = await subtitles(client, job, tmp_path)
     result = job.result
     assert words(result["text"]) == f"{MEETING} {INVOICE}"
-    assert (result["language"], result["damaged"], result["too_large"]) == ("en", False, [])
+    assert (result["language"], result["damaged"]) == ("en", False)
     assert result["duration"] == pytest.approx(source.stat().st_size / BYTES_A_SECOND, abs=0.1)
     first, second = result["segments"]
     assert (words(first["text"]), words(second["text"])) == (MEETING, INVOICE)
     times = [first["start"], first["end"], second["start"], second["end"]]
     assert times == pytest.approx([5, 8, 298.5, 301.5], abs=0.7)
     assert re.fullmatch(r"1\n00:00:0[45],\d{3} --> .*\n.*office.?\n\n2\n00:04:58,.*\n.*\n\n", srt)
+
+
+async def test_a_model_setting_that_names_nothing_stops_the_start(both):
+    with pytest.raises(StartupError, match="WHISPER_MODEL must be a folder that exists, or a hub"):
+        async with both(whisper_model="./absent"):
+            pass
 
 
 def test_subtitles_count_hours():
@@ -101,9 +108,10 @@ async def test_silence_and_noise_give_no_words(both, tmp_path):
             assert await subtitles(client, job, tmp_path) == ""
 
 
-async def test_a_model_in_a_folder_stays_loaded(both, tmp_path, model_folder):
+async def test_a_model_in_a_folder_stays_loaded(both, tmp_path, model_folder, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     folder = shutil.copytree(model_folder, tmp_path / "model")
-    async with both(whisper_model=str(folder)) as client:
+    async with both(whisper_model="model") as client:
         assert (
             words((await transcribe(client, spoken(tmp_path, MEETING))).result["text"]) == MEETING
         )
@@ -119,7 +127,7 @@ async def test_the_language_can_be_given(both, tmp_path):
         job = await transcribe(client, source, {"language": "xx"})
         assert (job.status, job.attempts) == ("failed", 1)
         assert "language must be one that the worker's model knows: af, am" in job.error
-        with pytest.raises(ApiError, match='language must be a code such as "en"'):
+        with pytest.raises(Refused, match='language must be a code such as "en"'):
             await transcribe(client, source, {"language": "English"})
 
 
@@ -127,14 +135,15 @@ async def test_a_result_says_what_was_too_large_for_it(both, tmp_path):
     source = spoken(tmp_path, *[INVOICE, 3] * 8)
     async with both(whisper_model=MODEL, max_payload_bytes=1024) as client:
         job = await transcribe(client, source, {"language": "en"})
-        assert (job.result["too_large"], job.result["segments"]) == (["segments"], None)
+        assert job.result["segments"] is None and "text_omitted" not in job.result
+        assert "download the output `srt`" in job.result["segments_omitted"]
         assert words(job.result["text"]).count("invoice") == 8
         assert (await subtitles(client, job, tmp_path)).count("invoice") == 8
 
 
 def test_text_that_is_too_large_is_left_out_and_not_cut():
     result = fitted({"text": "ก" * 400, "segments": [], "duration": 9}, 1024)
-    assert (result["text"], result["too_large"]) == (None, ["segments", "text"])
+    assert result["text"] is None and "too large" in result["text_omitted"]
 
 
 async def test_a_bad_file_is_fatal_and_a_bad_model_is_not(both, tmp_path, monkeypatch):
@@ -158,7 +167,7 @@ def test_two_workers_convert_a_model_once_and_then_need_no_link(tmp_path, monkey
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     script = (
         "from app.jobs.whisper_model import engine_folder, load\n"
-        f"assert load({MODEL!r}).model.is_multilingual\n"
+        f"assert load({MODEL!r}, 1).model.is_multilingual\n"
         f"print((engine_folder({MODEL!r}) / 'model.bin').stat().st_mtime_ns)"
     )
 

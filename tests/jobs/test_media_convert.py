@@ -10,7 +10,7 @@ import wave
 import pytest
 from support import needs, run, until
 
-from app.client import ApiError
+from app.client import Refused
 
 pytestmark = needs("ffmpeg", "ffprobe")
 TONE = "-f lavfi -i sine=440:d=3"
@@ -112,7 +112,7 @@ async def test_a_bad_payload_is_refused_at_enqueue(start_web):
             ({"format": "mp3", "max_height": 100}, "max_height is for mp4 and webm"),
             ({"format": "webm", "sample_rate": 8000}, "always 48000"),
         ]:
-            with pytest.raises(ApiError, match=words):
+            with pytest.raises(Refused, match=words):
                 await web.client.enqueue("media.convert", payload, files={"source": file.id})
 
 
