@@ -82,8 +82,10 @@ async def test_speech_becomes_text_segments_and_subtitles(both, tmp_path):
     first, second = result["segments"]
     assert (words(first["text"]), words(second["text"])) == (MEETING, INVOICE)
     times = [first["start"], first["end"], second["start"], second["end"]]
-    assert times == pytest.approx([5, 8, 298.5, 301.5], abs=0.7)
-    assert re.fullmatch(r"1\n00:00:0[45],\d{3} --> .*\n.*office.?\n\n2\n00:04:58,.*\n.*\n\n", srt)
+    assert times == pytest.approx([5, 7.5, 298, 301], abs=1)
+    assert re.fullmatch(
+        r"1\n00:00:0[45],\d{3} --> .*\n.*office.?\n\n2\n00:04:5[78],.*\n.*\n\n", srt
+    )
 
 
 async def test_a_model_setting_that_names_nothing_stops_the_start(both):

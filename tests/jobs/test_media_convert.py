@@ -135,12 +135,12 @@ async def test_a_phones_video_becomes_an_upright_mp4_for_browsers(both, make):
 
 
 async def test_wide_pixels_are_made_square_and_no_frame_is_added(both, make):
-    uneven = "setsar=2,settb=1/1000,setpts=PTS+mod(N*N*7\\,31) -fps_mode vfr -enc_time_base 1/1000"
-    source = make("a.mkv", f"{PICTURE} -vf {uneven} -r 1000")
+    pause = r"select=lt(n\,5)+gte(n\,25) -fps_mode vfr"
+    source = make("a.mkv", f"{PICTURE} -vf setsar=2,{pause}")
     async with both() as client:
         _, out = await convert(client, source, format="mp4")
     video = out["video"]
-    assert (video["width"], video["height"], video["nb_frames"]) == (320, 120, "30")
+    assert (video["width"], video["height"], video["nb_frames"]) == (320, 120, "10")
 
 
 async def test_songs_surround_sound_and_silent_films(both, make):
