@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from app.both import running_both
+from app.both import Roles, running_both
 from app.client import Client
 from app.errors import StartupError
 from app.roles import on_stop_signal
@@ -17,7 +17,7 @@ from app.settings import EMBEDDED, Settings
 from app.wire import NewJob
 
 SAMPLE_JOBS = Path(__file__).parent / "jobs" / "sample.toml"
-SAMPLE = NewJob("sample.upper", {"text": "hello from towline"})
+SAMPLE_PDF = SAMPLE_JOBS.with_suffix(".pdf")
 SAMPLE_WAIT_S = 10
 
 
@@ -35,9 +35,8 @@ async def run_dev(given: Mapping[str, str], *, sample: bool) -> None:
     async with running_both(environment) as roles:
         on_stop_signal(roles.worker.stop)
         token = environment["API_TOKEN"].strip()
-        if sample:
-            await _run_sample(roles.url, token)
-        click.echo(_how_to_try(roles.url, token, SAMPLE if sample else NewJob("noop")))
+        job = await _run_sample(roles, token) if sample else NewJob("noop")
+        click.echo(_how_to_try(roles.url, token, job))
         click.echo(f"Serving on {roles.url}, with state in {settings.state_dir}. Ctrl-C stops.")
         await roles.working
 
@@ -54,11 +53,16 @@ def _kept_token(file: Path) -> str:
         raise StartupError(f"STATE_DIR: {error}; set it to a folder that you can write") from None
 
 
-async def _run_sample(url: str, token: str) -> None:
-    async with Client(url, token) as client:
-        job = await client.get((await client.submit(SAMPLE)).id, wait=SAMPLE_WAIT_S)
+async def _run_sample(roles: Roles, token: str) -> NewJob:
+    async with Client(roles.url, token) as client:
+        if "doc.index" in roles.worker.types:
+            sample = NewJob("doc.index", files={"source": (await client.upload(SAMPLE_PDF)).id})
+        else:
+            sample = NewJob("sample.upper", {"text": "hello from towline"})
+        job = await client.get((await client.submit(sample)).id, wait=SAMPLE_WAIT_S)
     detail = job.error or job.waiting_for or msgspec.json.encode(job.result).decode()
     click.echo(f"\nSample job {job.id} ({job.type}) is {job.status}: {detail}")
+    return sample
 
 
 def _how_to_try(url: str, token: str, job: NewJob) -> str:

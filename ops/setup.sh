@@ -65,6 +65,14 @@ ROW
     done
 }
 
+# For what has no program to look for: fonts and language data. Only Debian's can be installed.
+need_packages() {
+    for package; do
+        dpkg-query -Wf '${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
+            install_with_apt "$package" - || echo "Could not install $package." >&2
+    done
+}
+
 install_with_apt() {
     [ "$1" != - ] && command -v apt-get >/dev/null && as_root true 2>/dev/null || return
     # One broken source fails the update, and need not fail the install.

@@ -4,41 +4,25 @@ import asyncio
 import collections
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
 
 import psutil
+from documents import Page, pdf
 from support import ROOT, TOWLINE, alive, needs, run, until
 
 from app.client import Client, NewJob
-
-
-def pdf_saying(words):
-    stream = f"BT /F1 18 Tf 20 50 Td ({words}) Tj ET"
-    objects = [
-        "<< /Type /Catalog /Pages 2 0 R >>",
-        "<< /Type /Pages /Kids [3 0 R] /Count 1 >>",
-        "<< /Type /Page /Parent 2 0 R /MediaBox [0 0 300 100] /Contents 4 0 R"
-        " /Resources << /Font << /F1 5 0 R >> >> >>",
-        f"<< /Length {len(stream)} >>\nstream\n{stream}\nendstream",
-        "<< /Type /Font /Subtype /Type1 /BaseFont /Helvetica >>",
-    ]
-    pdf, index = "%PDF-1.4\n", "xref\n0 6\n0000000000 65535 f \n"
-    for number, body in enumerate(objects, start=1):
-        index += f"{len(pdf):010} 00000 n \n"
-        pdf += f"{number} 0 obj\n{body}\nendobj\n"
-    return f"{pdf}{index}trailer\n<< /Size 6 /Root 1 0 R >>\nstartxref\n{len(pdf)}\n%%EOF\n"
 
 
 @needs("pdftotext")
 async def test_the_readmes_job_runs_pdftotext_on_a_separate_worker(processes, tmp_path):
     example = re.search(r"```toml\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
     (tmp_path / "jobs.toml").write_text(example)
-    (tmp_path / "inbox").mkdir()
-    (tmp_path / "inbox/invoice-7.pdf").write_text(pdf_saying("Invoice 7 is PAID"))
     web = await processes.web(app_jobs="")
-    posted = await web.post("/v1/jobs", {"type": "pdf.text", "payload": {"name": "invoice-7"}})
+    file = await web.post("/v1/files", pdf(Page("Invoice 7 is PAID")))
+    posted = await web.post("/v1/jobs", {"type": "pdf.text", "files": {"source": file.json["id"]}})
     await processes.worker(web.url, app_jobs="")
     job = (await web.get(f"/v1/jobs/{posted.json['id']}?wait=20")).json
     assert (job["status"], job["result"]["stdout"].strip()) == ("done", "Invoice 7 is PAID")
@@ -107,7 +91,7 @@ def test_a_mistake_stops_the_start_with_one_message_and_no_traceback(tmp_path):
     assert 'jobs.toml: [jobs."a"]: run must be' in start("DATABASE_URL=embedded", "[jobs.a]\nrun=1")
 
 
-@needs("curl")
+@needs("curl", "pdftotext")
 async def test_ops_dev_serves_stops_cleanly_and_keeps_its_data(processes, tmp_path):
     # Its setup needs the real environment, but no setting of the developer's may get in.
     env = {**os.environ, "STATE_DIR": str(tmp_path / "state"), "PORT": "0", "API_TOKEN": ""}
@@ -116,13 +100,12 @@ async def test_ops_dev_serves_stops_cleanly_and_keeps_its_data(processes, tmp_pa
     for sample_id in (1, 3):
         dev = await processes.start(ROOT / "ops/dev", env=env)
         url = (await dev.says(r"Serving on (\S+),"))[1]
-        assert (
-            f'Sample job {sample_id} (sample.upper) is done: {{"stdout":"HELLO FROM TOWLINE"}}'
-        ) in dev.log
+        result = '{"pages":1,"ocr_pages":0,"text":"Hello from Towline'
+        assert f"Sample job {sample_id} (doc.index) is done: {result}" in dev.log
         line = re.search(r"^ +(curl .*)$", dev.log, re.MULTILINE)[1]
         pasted = await processes.start("sh", "-c", line, env={})
         assert await pasted.exit_code() == 0
-        assert '"result":{"stdout":"HELLO FROM TOWLINE"}' in pasted.log
+        assert f'"result":{result}' in pasted.log
         tokens.add(token := re.search(r"Bearer (\w+)", line)[1])
         async with Client(url, token) as client:
             assert (await client.stats()).jobs["done"] == sample_id + 1
@@ -134,6 +117,13 @@ async def test_ops_dev_serves_stops_cleanly_and_keeps_its_data(processes, tmp_pa
         assert "Traceback" not in dev.log
     assert len(tokens) == 1
     assert (tmp_path / "state/dev-api-token").stat().st_mode & 0o777 == 0o600
+
+
+async def test_without_pdftotext_the_sample_is_a_plain_program(processes, database_url, tmp_path):
+    (tmp_path / "tr").symlink_to(shutil.which("tr"))
+    env = {"PORT": "0", "DATABASE_URL": database_url, "STATE_DIR": str(tmp_path)}
+    dev = await processes.start(TOWLINE, "dev", "--sample", env=env | {"PATH": str(tmp_path)})
+    await dev.says(r'\(sample.upper\) is done: {"stdout":"HELLO FROM TOWLINE"}')
 
 
 async def test_dev_listens_on_loopback_whatever_host_says(processes, database_url, tmp_path):

@@ -89,5 +89,5 @@ def test_a_dotenv_line_that_cannot_be_read_stops_the_start(tmp_path, line):
 
 
 def test_the_manual_lists_exactly_the_settings():
-    rows = re.findall(r"^\| (`[A-Z_`, ]+`) \|", (ROOT / "docs/settings.md").read_text(), re.M)
-    assert set(re.findall(r"[A-Z_]+", " ".join(rows))) == SETTING_NAMES
+    rows = re.findall(r"^\| (`[A-Z3_`, ]+`) \|", (ROOT / "docs/settings.md").read_text(), re.M)
+    assert set(re.findall(r"[A-Z3_]+", " ".join(rows))) == SETTING_NAMES

@@ -93,15 +93,16 @@ class Files:
 
     async def _end(self, job: ClaimedJob, report: Report) -> None:
         attempt = job.job_id, job.token
-        if scratch := self._runner.scratches.pop(attempt, None):
-            if report.outcome == "done" and scratch.outputs:
-                sending = self._upload(job, scratch)
-                report = await self._transfer(job, sending, "its outputs were not stored") or report
-                self._unsent_bytes.pop(attempt, None)
-            await in_thread(scratch.remove)
-        del self._tasks[attempt]
+        scratch = self._runner.scratches.pop(attempt, None)
+        if scratch and scratch.outputs and report.outcome == "done":
+            sending = self._upload(job, scratch)
+            report = await self._transfer(job, sending, "its outputs were not stored") or report
+            self._unsent_bytes.pop(attempt, None)
         self._reporter.add(report)
         self._reporter.flush()
+        if scratch:
+            await in_thread(scratch.remove)
+        del self._tasks[attempt]
         self.changed.set()
 
     async def _transfer(

@@ -54,7 +54,7 @@ def offered_types(settings: WorkerSettings, registry: Registry) -> Registry:
 class Worker:
     def __init__(self, settings: WorkerSettings, registry: Registry) -> None:
         self._settings = settings
-        self._types = offered_types(settings, registry)
+        self.types = offered_types(settings, registry)
         self._instance = secrets.randbits(63)
         self._home = Home(settings.state_dir, self._instance)
         self._home.open()
@@ -66,7 +66,7 @@ class Worker:
         self._runner = Runner(concurrency, settings.worker_cores, self._home.scratch)
         self._reporter = Reporter(self._link)
         self._files = files = Files(self._transport, self._runner, self._reporter, concurrency)
-        self._slots = Slots(self._types, concurrency, self._runner, files, self._reporter)
+        self._slots = Slots(self.types, concurrency, self._runner, files, self._reporter)
         self._claimer = Claimer(
             settings,
             self._instance,
@@ -114,7 +114,7 @@ class Worker:
         log.info(
             "worker %s runs %s, %d at a time, for %s",
             settings.worker_name,
-            ", ".join(self._types),
+            ", ".join(self.types),
             settings.worker_concurrency,
             settings.web_api_base,
         )
@@ -201,7 +201,7 @@ class Worker:
                 list(claimer.open),
                 claimer.next_number,
             ),
-            definitions={name: job_type.fingerprint for name, job_type in self._types.items()},
+            definitions={name: job_type.fingerprint for name, job_type in self.types.items()},
             queues=list(settings.worker_queues) or None,
             concurrency=settings.worker_concurrency,
             claim_failed=claim_failed,

@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import documents
 import psutil
 import transfers
 import uvloop
@@ -74,6 +75,7 @@ WITH_BASELINES = {
     "files-folder": transfers.in_a_folder,
     "files-s3": transfers.in_a_bucket,
     "slow-link": transfers.over_a_slow_link,
+    "documents": documents.beside_the_plain_script,
 }
 ALL = [*WORKLOADS, *WITH_BASELINES]
 

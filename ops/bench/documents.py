@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from stack import HERE, Stack
+from stack import HERE, Stack, new_stack
 from workloads import Figures, expect
 
 PAGES = 40
@@ -51,12 +51,12 @@ async def index_pdf(stack: Stack) -> Figures:
     return _figures(seconds, job.result["text"].split("\f"))
 
 
-def plain_script(*, one_thread: bool = True) -> Figures:
+def plain_script() -> Figures:
     """Rasterises every page, then runs tesseract on each in turn.
 
     On few cores tesseract's own threads slow it down, which would flatter doc.index.
     """
-    env = {**os.environ, "OMP_THREAD_LIMIT": "1"} if one_thread else None
+    env = {**os.environ, "OMP_THREAD_LIMIT": "1"}
     run = functools.partial(subprocess.run, check=True, capture_output=True, text=True, timeout=600)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "forty.pdf").write_bytes(_document()[0])
@@ -65,3 +65,16 @@ def plain_script(*, one_thread: bool = True) -> Figures:
         pictures = sorted(Path(folder).glob("page-*"))
         pages = [run(["tesseract", picture, "-"], env=env).stdout for picture in pictures]
         return _figures(time.perf_counter() - started, pages)
+
+
+async def beside_the_plain_script(dsn: str) -> Figures:
+    async with new_stack(dsn) as stack:
+        ours = await index_pdf(stack)
+    plain = plain_script()
+    return {
+        "doc.index, s": ours["seconds"],
+        "plain script, s": plain["seconds"],
+        "times as fast": plain["seconds"] / ours["seconds"],
+        "doc.index, words right in 1,000": 1000 * ours["word_accuracy"],
+        "plain script, words right in 1,000": 1000 * plain["word_accuracy"],
+    }

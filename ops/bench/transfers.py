@@ -122,6 +122,9 @@ async def _each_way(stack: Stack, bucket: Bucket | None) -> Figures:
         figures[f"{way}, curl, MB/s"] = GIB / MIB / seconds["curl"]
         for who in sorted(seconds.keys() - {"curl"}):
             figures[f"{way}, {who}, x curl"] = seconds["curl"] / seconds[who]
+    figures["there and back, worker, x curl"] = (up["curl"] + down["curl"]) / (
+        up["worker"] + down["worker"]
+    )
     return figures
 
 

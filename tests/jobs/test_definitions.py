@@ -133,7 +133,8 @@ def test_the_manuals_examples_load(tmp_path, page):
     examples = [(kind, text) for kind, text in blocks if "[jobs." in text or "@job" in text]
     assert examples
     for kind, text in examples:
-        assert len(load(tmp_path, **{"jobs_toml" if kind == "toml" else "jobs_py": text})) > 1
+        loaded = load(tmp_path, **{"jobs_toml" if kind == "toml" else "jobs_py": text})
+        assert any(not job_type.built_in for job_type in loaded.values())
 
 
 def test_a_file_that_was_already_imported_keeps_the_jobs_that_a_helper_made(tmp_path, monkeypatch):

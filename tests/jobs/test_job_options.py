@@ -65,3 +65,13 @@ def test_a_mistake_about_files_stops_the_start(tmp_path, table, said):
     (tmp_path / "jobs.toml").write_text(f"[jobs.a]\n{table}")
     with pytest.raises(StartupError, match=said):
         load_registry([tmp_path / "jobs.toml"])
+
+
+def test_a_users_own_type_takes_the_place_of_a_built_in_one(tmp_path):
+    (tmp_path / "jobs.toml").write_text(
+        '[jobs."doc.index"]\nrun = ["true"]\n[jobs."audio.transcribe"]\ntimeout = 5'
+    )
+    registry = load_registry([tmp_path / "jobs.toml"])
+    assert registry["doc.index"].options.inputs == []
+    kept = registry["audio.transcribe"].options
+    assert (kept.timeout, kept.concurrency, kept.inputs) == (5, 1, ["source"])

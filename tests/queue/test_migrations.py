@@ -79,3 +79,27 @@ def test_the_wheel_ships_the_sql(tmp_path):
         assert wheel.read("app/queue/schema.sql") == (ROOT / "schema.sql").read_bytes()
         migrations = {f"app/queue/migrations/{file.name}" for file in MIGRATIONS.iterdir()}
         assert {*migrations, "app/jobs/sample.toml", "app/py.typed"} <= set(wheel.namelist())
+
+
+async def test_what_the_first_release_stored_opens_whole(both, sql):
+    await sql.execute((MIGRATIONS / "0001_queue.sql").read_text())
+    await sql.execute(
+        """
+        INSERT INTO towline.migrations VALUES (1);
+        SELECT towline.enqueue('{echo}', '{default}', '{5}', '{3}', '{600}', NULL, '{a,b,c,d,e}',
+                               NULL, '{0,0,0,0,9999}', NULL, '{1,2,3,4,5}');
+        SELECT towline.claim('{echo}', '{1}', NULL, 3, 3, 1000, '{}', 7, 1, 0, 'old', NULL);
+        SELECT towline.end_attempts('{1,2}', '{7,7}', '{done,failed}', '{11,NULL}', '{NULL,oops}',
+                                    NULL);
+        UPDATE towline.finished SET finished_at = now() - interval '1 year';
+        """
+    )
+    async with both(lease_seconds=0.5) as client:
+        jobs = [await client.wait(job_id, timeout=10) for job_id in (1, 2, 3, 4)]
+        assert [(job.status, job.payload, job.result, job.error) for job in jobs] == [
+            ("done", 1, 11, None),
+            ("failed", 2, None, "oops"),
+            ("done", 3, 3, None),
+            ("done", 4, 4, None),
+        ]
+        assert (await client.get(5)).run_at and await client.enqueue("echo", key="a") == 1

@@ -26,6 +26,8 @@ async def test_a_job_from_post_to_result(start_web):
             "timeout": 600,
             "waiting_for": 'no online worker runs external from the queue "default"',
             "history": [],
+            "progress": None,
+            **{name: {} for name in ("files", "inputs", "save_to")},
             **dict.fromkeys(["run_at", "started_at", "finished_at", "worker", "error", "result"]),
         }
         await web.post(f"/worker/{(await web.claim())['id']}/result", {"result": {"ok": 1}})

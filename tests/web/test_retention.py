@@ -29,6 +29,7 @@ async def age(sql, days, *job_ids):
     """As if these jobs had ended, and every file had been made, so long ago."""
     ago = f"interval '{days} days'"
     await sql.execute(f"UPDATE towline.files SET check_at = check_at - {ago}")
+    await sql.execute(f"UPDATE towline.migrations SET applied_at = applied_at - {ago}")
     await sql.execute(f"UPDATE towline.jobs SET created_at = created_at - {ago}")
     await sql.execute(
         f"UPDATE towline.finished SET finished_at = finished_at - {ago} WHERE job_id = ANY ($1)",
@@ -136,7 +137,6 @@ async def test_done_jobs_are_kept_14_days_failed_90_and_unfinished_for_ever(both
 async def test_the_web_prunes_by_itself(both, sql, days, left):
     async with both() as client:
         await age(sql, 1000, (await run(client, "noop")).id)
-        await sql.execute("UPDATE towline.jobs SET created_at = now() - interval '1000 days'")
     async with both(retention_days=days):
         await asyncio.sleep(0.5)
         await until(lambda: sql.fetchval("SELECT count(*) = $1 FROM towline.jobs", left))

@@ -18,6 +18,8 @@ async def test_no_types_means_the_types_defined_without_run(start_web):
             "timeout": 600,
             "queue": "default",
             "group": "g",
+            "files": {},
+            "save_to": {},
         }
         assert await web.claim() is None
         assert await web.claim(types=[]) is None

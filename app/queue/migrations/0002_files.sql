@@ -322,13 +322,15 @@ DECLARE
         SELECT job_id FROM towline.finished WHERE job_id > after_id
         ORDER BY job_id LIMIT max_jobs) next);
     last_created_at timestamptz := (SELECT created_at FROM towline.jobs WHERE id = last_id);
+    -- Before version 2 nothing was removed, so an upgrade starts the clock of what it finds.
+    since timestamptz := (SELECT min(applied_at) FROM towline.migrations WHERE version >= 2);
     gone bigint[];
 BEGIN
     WITH expired AS (
         DELETE FROM towline.finished WHERE ctid = ANY (ARRAY(
             SELECT ctid FROM towline.finished
             WHERE job_id > after_id AND job_id <= last_id
-              AND date_part('epoch', now() - finished_at)
+              AND date_part('epoch', now() - greatest(finished_at, since))
                   > CASE status WHEN 'failed' THEN keep_failed_s ELSE keep_s END
             FOR UPDATE SKIP LOCKED))
         RETURNING job_id
@@ -338,7 +340,8 @@ BEGIN
         DELETE FROM towline.past_attempts WHERE job_id = ANY (gone);
         DELETE FROM towline.jobs WHERE id = ANY (gone);
     END IF;
-    IF date_part('epoch', now() - last_created_at) < least(keep_s, keep_failed_s) THEN
+    IF date_part('epoch', now() - greatest(last_created_at, since))
+        < least(keep_s, keep_failed_s) THEN
         RETURN NULL;
     END IF;
     RETURN last_id;
