@@ -56,6 +56,7 @@ CREATE TABLE towline.ready (
     priority smallint NOT NULL,
     type text COLLATE "C" NOT NULL,
     queue text COLLATE "C" NOT NULL,
+    was_lost boolean,
     PRIMARY KEY (type, queue, priority, seat, job_id)
 ) WITH (vacuum_truncate = false); -- Truncating takes a lock that would stall claims.
 
@@ -68,14 +69,17 @@ CREATE TABLE towline.running (
     deadline timestamptz, -- Takes the place of the lease for a worker that sends no heartbeats.
     attempt integer NOT NULL,
     worker text NOT NULL,
-    progress text
+    progress text,
+    alone boolean, -- Its worker has said that it runs nothing else.
+    exclusive_until timestamptz -- For rerun = false, once begun: by then it has surely stopped.
 ) WITH (vacuum_truncate = false);
 
 CREATE TYPE towline.outcome AS ENUM (
     'done', 'failed', 'cancelled', 'lost', 'interrupted', 'returned'
 );
 
--- A job's end, with its last attempt. A job that was cancelled in the queue has no token.
+-- A job's end, with its last attempt. There is no token if it was cancelled in the queue, or was
+-- given up on with no word from the attempt.
 CREATE TABLE towline.finished (
     job_id bigint PRIMARY KEY,
     token bigint,
@@ -97,7 +101,7 @@ BEGIN
 EXCEPTION WHEN feature_not_supported THEN -- This server was built without lz4.
 END $$;
 
--- Attempts after which their job went back to the queue.
+-- Attempts that did not give their job its outcome.
 CREATE TABLE towline.past_attempts (
     job_id bigint NOT NULL,
     token bigint NOT NULL,
@@ -107,7 +111,20 @@ CREATE TABLE towline.past_attempts (
     outcome towline.outcome NOT NULL,
     worker text NOT NULL,
     error text,
+    instance bigint,
+    alone boolean,
+    exclusive_until timestamptz,
+    forgiven boolean NOT NULL DEFAULT false, -- A retry by hand has since given a clean slate.
     PRIMARY KEY (job_id, token)
+);
+CREATE INDEX past_attempts_lost ON towline.past_attempts (finished_at) WHERE outcome = 'lost';
+
+-- Cancelled attempts with rerun = false whose programs may still be running.
+CREATE TABLE towline.stopping (
+    job_id bigint PRIMARY KEY,
+    token bigint NOT NULL,
+    instance bigint NOT NULL,
+    until timestamptz NOT NULL
 );
 
 -- Changes to the number of finished jobs. Appending them keeps reports from queueing on a counter,
@@ -146,8 +163,31 @@ CREATE TABLE towline.workers (
     definitions jsonb NOT NULL DEFAULT '{}',
     seen_at timestamptz NOT NULL DEFAULT now(),
     heartbeat_at timestamptz, -- Only this renews leases: a claim says nothing of what is held.
-    stopped boolean NOT NULL DEFAULT false
+    stopped boolean NOT NULL DEFAULT false,
+    lapsed boolean NOT NULL DEFAULT false, -- It has lost jobs, and has not yet said what it holds.
+    not_claiming text
 );
+
+-- One row. The id tells a worker whose spool it has found; the leader is the web that does chores.
+CREATE TABLE towline.cluster (
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    leader bigint,
+    leads_until timestamptz NOT NULL DEFAULT now()
+);
+INSERT INTO towline.cluster DEFAULT VALUES;
+
+-- Autovacuum's defaults wait for a fifth of a table to be dead, and then go slowly.
+ALTER TABLE towline.ready SET (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000,
+    autovacuum_vacuum_cost_delay = 0);
+ALTER TABLE towline.running SET (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000,
+    autovacuum_vacuum_cost_delay = 0);
+ALTER TABLE towline.scheduled SET (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000,
+    autovacuum_vacuum_cost_delay = 0);
+ALTER TABLE towline.jobs SET (autovacuum_vacuum_scale_factor = 0.05);
+ALTER TABLE towline.finished SET (autovacuum_vacuum_scale_factor = 0.05);
 
 -- What is in the store, or on its way there. A file is kept while it is a job's input, or the
 -- output of an attempt that has won or still can. A chore looks at it when check_at comes.
@@ -163,7 +203,8 @@ CREATE TABLE towline.files (
     name text NOT NULL,
     role text COLLATE "C" NOT NULL, -- For a producer's upload, the UUID that it chose to resume by.
     sha256 text, -- Set once all its bytes have arrived.
-    upload text -- The store's handle on those bytes, until they are published under the key.
+    upload text, -- The store's handle on those bytes, until they are published under the key.
+    etag text -- At the user's key, to tell whether the file there is still this one.
 );
 CREATE UNIQUE INDEX files_place ON towline.files (job_id, token, role) NULLS NOT DISTINCT;
 CREATE INDEX files_due ON towline.files (check_at) WHERE check_at IS NOT NULL;
@@ -308,6 +349,11 @@ BEGIN
     FROM unnest(fresh) i;
 END $$;
 
+CREATE FUNCTION towline.losses(id bigint) RETURNS SETOF towline.past_attempts LANGUAGE sql STABLE
+AS $$
+    SELECT * FROM towline.past_attempts WHERE job_id = id AND outcome = 'lost' AND NOT forgiven
+$$;
+
 -- Puts jobs that have just left another state table in their lanes, and returns their types.
 CREATE FUNCTION towline.make_ready(job_ids bigint[], spent integer[]) RETURNS text[]
 LANGUAGE plpgsql
@@ -320,7 +366,7 @@ BEGIN
     WITH placed AS (
         INSERT INTO towline.ready
         SELECT j.id, towline.seat(j.group_name), u.spent, octet_length(j.payload), j.priority,
-               j.type, j.queue
+               j.type, j.queue, (SELECT true FROM towline.losses(j.id) LIMIT 1)
         FROM unnest(job_ids, spent) u (job_id, spent),
              LATERAL (SELECT * FROM towline.jobs WHERE id = u.job_id LIMIT 1) j
         RETURNING type
@@ -439,7 +485,7 @@ CREATE FUNCTION towline.claim(
     token bigint, instance bigint, claim_number bigint, worker text, grace_s double precision
 ) RETURNS TABLE (
     job_id bigint, type text, attempt integer, timeout_s double precision, queue text,
-    group_name text, payload text, files text, priority smallint, seat bigint
+    group_name text, payload text, files text, alone boolean, priority smallint, seat bigint
 ) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan
@@ -455,6 +501,8 @@ DECLARE
     pass record;
     taken_ids bigint[];
     taken_attempts integer[];
+    lost_ids bigint[];
+    alone_ids bigint[];
 BEGIN
     -- The (type, queue) pairs that have jobs and are open to this claim, at one probe each.
     WITH RECURSIVE walk AS (
@@ -498,19 +546,20 @@ BEGIN
                    row_number() OVER (
                        PARTITION BY l.distance ORDER BY r.job_id ROWS UNBOUNDED PRECEDING) AS turn
             FROM unnest(lanes) l, LATERAL (
-                SELECT r.ctid, r.job_id, r.attempts + 1 AS attempt, r.payload_bytes
+                SELECT r.ctid, r.job_id, r.attempts + 1 AS attempt, r.payload_bytes, r.was_lost
                 FROM towline.ready r
                 WHERE (r.type, r.queue, r.priority, r.seat) = (l.type, l.queue, tier, l.seat)
                   AND r.job_id >= l.first_id
                 ORDER BY r.job_id LIMIT l.quota FOR UPDATE SKIP LOCKED) r
         ), weighed AS (
-            SELECT ctid, job_id, attempt, payload_bytes, cost, seat,
+            SELECT ctid, job_id, attempt, payload_bytes, was_lost, cost, seat,
                    sum(payload_bytes) OVER (ORDER BY turn, distance ROWS UNBOUNDED PRECEDING)
                        - payload_bytes AS bytes_before
             FROM locked
         )
         SELECT array_agg(ctid) AS places, array_agg(job_id) AS ids, array_agg(attempt) AS attempts,
-               array_agg(seat) AS seats, sum(cost) AS cost, sum(payload_bytes) AS bytes
+               array_agg(seat) AS seats, sum(cost) AS cost, sum(payload_bytes) AS bytes,
+               array_agg(job_id) FILTER (WHERE was_lost) AS lost_ids
         INTO pass FROM weighed WHERE bytes_before < max_bytes;
 
         IF pass.ids IS NULL THEN
@@ -520,12 +569,22 @@ BEGIN
         DELETE FROM towline.ready WHERE ctid = ANY (pass.places);
         taken_ids := taken_ids || pass.ids;
         taken_attempts := taken_attempts || pass.attempts;
+        lost_ids := lost_ids || pass.lost_ids;
         last_seats[tier + 1] := pass.seats[cardinality(pass.seats)];
         budget := budget - pass.cost;
         max_jobs := max_jobs - cardinality(pass.ids);
         max_bytes := max_bytes - pass.bytes;
     END LOOP;
     IF taken_ids IS NULL THEN RETURN; END IF;
+
+    IF lost_ids IS NOT NULL THEN
+        -- It may be taking a job that it is still running, or has finished.
+        IF (SELECT lapsed OR stopped FROM towline.workers w WHERE w.instance = claim.instance) THEN
+            RAISE object_not_in_prerequisite_state;
+        END IF;
+        alone_ids := ARRAY(
+            SELECT id FROM unnest(lost_ids) id WHERE (SELECT count(*) FROM towline.losses(id)) >= 2);
+    END IF;
 
     INSERT INTO towline.running
     SELECT t.id, token, instance, claim_number, now(),
@@ -536,7 +595,7 @@ BEGIN
 
     RETURN QUERY
     SELECT j.id, j.type, t.attempt, j.timeout_s, j.queue, j.group_name, j.payload, j.files,
-           j.priority, towline.seat(j.group_name)
+           j.id = ANY (alone_ids), j.priority, towline.seat(j.group_name)
     FROM (SELECT unnest(taken_ids) AS id, unnest(taken_attempts) AS attempt) t,
          LATERAL (SELECT * FROM towline.jobs WHERE id = t.id LIMIT 1) j;
 END $$;
@@ -592,6 +651,155 @@ BEGIN
     END IF;
 END $$;
 
+-- Takes jobs from attempts that were lost or interrupted, and returns the positions of those that
+-- no longer held them. The arrays are in order of job id. A job goes back to the queue unspent,
+-- unless it must not run twice, or keeps killing workers, or keeps filling their disks: an
+-- interruption has a reason only for that.
+CREATE FUNCTION towline.release(
+    job_ids bigint[], tokens bigint[], how towline.outcome, reasons text[],
+    disk_pause_s double precision, OUT missed integer[], OUT ready_types text[],
+    OUT instances bigint[]
+) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+AS $$
+DECLARE
+    live towline.running;
+    full_disks integer;
+    verdict text;
+    again_ids bigint[];
+    again_spent integer[];
+BEGIN
+    FOR i IN 1 .. cardinality(job_ids) LOOP
+        DELETE FROM towline.running WHERE job_id = job_ids[i] AND token = tokens[i]
+        RETURNING * INTO live;
+        IF NOT FOUND THEN
+            missed := missed || i;
+            CONTINUE;
+        END IF;
+        INSERT INTO towline.past_attempts
+        VALUES (live.job_id, live.token, live.started_at, now(), live.attempt, how, live.worker,
+                reasons[i], live.instance, live.alone, live.exclusive_until);
+        SELECT count(*) INTO full_disks FROM towline.past_attempts
+        WHERE job_id = live.job_id AND outcome = 'interrupted' AND error IS NOT NULL
+          AND NOT forgiven AND how = 'interrupted' AND reasons[i] IS NOT NULL;
+        verdict := CASE
+            WHEN live.exclusive_until IS NOT NULL THEN format(
+                'outcome unknown: it was %s on %s after it had begun, and has rerun = false; '
+                'check what it did before you retry it', how, live.worker)
+            WHEN (SELECT count(*) FROM towline.losses(live.job_id) WHERE alone) >= 5 THEN
+                'worker lost: five times a worker died or went silent while it ran only this job'
+            WHEN full_disks >= 8 THEN
+                'disk full: eight times it needed more room than its worker had; make room there'
+        END;
+        IF verdict IS NOT NULL THEN
+            INSERT INTO towline.finished
+            VALUES (live.job_id, NULL, live.started_at, now(), live.attempt, 'failed', live.worker,
+                    NULL, verdict);
+        ELSIF full_disks > 0 THEN
+            INSERT INTO towline.scheduled VALUES (
+                live.job_id, now() + make_interval(secs => disk_pause_s * 2 ^ (full_disks - 1)),
+                live.attempt - 1);
+        ELSE
+            again_ids := again_ids || live.job_id;
+            again_spent := again_spent || live.attempt - 1;
+        END IF;
+        IF how = 'lost' AND (live.instance = ANY (instances)) IS NOT TRUE THEN
+            instances := instances || live.instance;
+        END IF;
+    END LOOP;
+    ready_types := towline.make_ready(again_ids, again_spent);
+    UPDATE towline.workers SET lapsed = true WHERE instance = ANY (instances) AND concurrency > 0;
+END $$;
+
+-- Whether a lost attempt can have its job back: nobody has run it, or cancelled it, since.
+CREATE FUNCTION towline.may_return(id bigint, lost_token bigint) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (
+        SELECT FROM towline.losses(id) l WHERE l.token = lost_token AND NOT EXISTS (
+            SELECT FROM towline.past_attempts WHERE job_id = id AND finished_at > l.finished_at))
+       AND NOT EXISTS (
+        SELECT FROM towline.finished WHERE job_id = id AND (token IS NOT NULL OR status <> 'failed'))
+$$;
+
+-- Takes a job out of the queue, and returns how many attempts it has spent; null if it is not there.
+CREATE FUNCTION towline.unqueue(id bigint, OUT spent integer) LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM towline.scheduled WHERE job_id = id RETURNING attempts INTO spent;
+    IF FOUND THEN RETURN; END IF;
+    DELETE FROM towline.ready WHERE (type, queue, priority, seat, job_id) = (
+        SELECT j.type, j.queue, j.priority, towline.seat(j.group_name), j.id
+        FROM towline.jobs j WHERE j.id = unqueue.id)
+    RETURNING attempts INTO spent;
+END $$;
+
+-- Gives attempts back to a worker that turns out to have them, alive or finished, and clears their
+-- loss. Returns the positions of those that hold their jobs afterwards. The arrays are in order of
+-- job id. With no `holder`, each stays down to the worker that had it.
+CREATE FUNCTION towline.give_back(
+    job_ids bigint[], tokens bigint[], holder bigint, next_claim bigint
+) RETURNS integer[] LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+AS $$
+DECLARE
+    held integer[] := '{}';
+    past towline.past_attempts;
+BEGIN
+    FOR i IN 1 .. cardinality(job_ids) LOOP
+        FOR look IN 1 .. 5 LOOP -- A job that is moving between tables is in none.
+            UPDATE towline.running
+            SET instance = coalesce(holder, instance),
+                claim_number = CASE WHEN holder <> instance THEN next_claim ELSE claim_number END
+            WHERE job_id = job_ids[i] AND token = tokens[i];
+            IF FOUND THEN
+                held := held || i;
+                EXIT;
+            END IF;
+            EXIT WHEN NOT towline.may_return(job_ids[i], tokens[i]);
+            BEGIN
+                DELETE FROM towline.finished
+                WHERE job_id = job_ids[i] AND token IS NULL AND status = 'failed';
+                IF NOT FOUND THEN
+                    CONTINUE WHEN towline.unqueue(job_ids[i]) IS NULL;
+                END IF;
+                -- Only now that the job is ours can nobody else run it or retry it.
+                IF NOT towline.may_return(job_ids[i], tokens[i]) THEN RAISE no_data_found; END IF;
+            EXCEPTION WHEN no_data_found THEN
+                EXIT;
+            END;
+            DELETE FROM towline.past_attempts WHERE job_id = job_ids[i] AND token = tokens[i]
+            RETURNING * INTO past;
+            INSERT INTO towline.running
+            VALUES (past.job_id, past.token, coalesce(holder, past.instance, 0), next_claim,
+                    past.started_at, NULL, past.attempt, past.worker, NULL, past.alone,
+                    past.exclusive_until);
+            held := held || i;
+            EXIT;
+        END LOOP;
+    END LOOP;
+    RETURN held;
+END $$;
+
+-- A worker is back after a silence. Others behind the same link may be about to return with the
+-- jobs that they lost meanwhile, so those wait a little before this one may take them.
+CREATE FUNCTION towline.hold_lost_jobs(since timestamptz, hold_s double precision) RETURNS void
+LANGUAGE plpgsql SET jit = off AS $$
+DECLARE
+    id bigint;
+    spent integer;
+BEGIN
+    FOR id IN
+        SELECT job_id FROM towline.past_attempts JOIN towline.workers USING (instance)
+        WHERE outcome = 'lost' AND finished_at > since AND lapsed AND NOT stopped
+          AND towline.may_return(job_id, token)
+          AND NOT EXISTS (SELECT FROM towline.scheduled s WHERE s.job_id = past_attempts.job_id)
+        ORDER BY job_id
+    LOOP
+        spent := towline.unqueue(id);
+        INSERT INTO towline.scheduled
+        SELECT id, now() + make_interval(secs => hold_s), spent WHERE spent IS NOT NULL;
+    END LOOP;
+END $$;
+
 -- Finishes a job as cancelled, unless it has ended. Returns its status afterwards (null if there
 -- is no such job), and the worker that has to stop it.
 CREATE FUNCTION towline.cancel(id bigint, OUT status text, OUT instance bigint)
@@ -599,21 +807,16 @@ LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off
 AS $$
 DECLARE
-    job towline.jobs;
     live towline.running;
 BEGIN
     LOOP -- A job that is moving between tables is missed by all three deletes, so look again.
-        SELECT * INTO job FROM towline.jobs j WHERE j.id = cancel.id;
         SELECT f.status INTO status FROM towline.finished f WHERE f.job_id = id;
-        IF job.id IS NULL OR status IS NOT NULL THEN RETURN; END IF;
+        IF status IS NOT NULL OR NOT EXISTS (SELECT FROM towline.jobs j WHERE j.id = cancel.id) THEN
+            RETURN;
+        END IF;
 
-        DELETE FROM towline.scheduled WHERE job_id = id RETURNING attempts INTO live.attempt;
-        EXIT WHEN FOUND;
-        DELETE FROM towline.ready
-        WHERE (type, queue, priority, seat, job_id)
-            = (job.type, job.queue, job.priority, towline.seat(job.group_name), id)
-        RETURNING attempts INTO live.attempt;
-        EXIT WHEN FOUND;
+        live.attempt := towline.unqueue(id);
+        EXIT WHEN live.attempt IS NOT NULL;
         DELETE FROM towline.running WHERE job_id = id RETURNING * INTO live;
         EXIT WHEN FOUND;
         -- In no table within one snapshot: someone has deleted its state by hand.
@@ -622,12 +825,16 @@ BEGIN
     INSERT INTO towline.finished
     VALUES (id, live.token, live.started_at, now(), coalesce(live.attempt, 0), 'cancelled',
             live.worker);
+    IF live.exclusive_until IS NOT NULL THEN
+        DELETE FROM towline.stopping WHERE job_id = id;
+        INSERT INTO towline.stopping VALUES (id, live.token, live.instance, live.exclusive_until);
+    END IF;
     status := 'cancelled';
     instance := live.instance;
 END $$;
 
--- Queues a failed or cancelled job again, with all its attempts. Returns its type in an array,
--- or null if it is not such a job.
+-- Queues a failed or cancelled job again, with all its attempts. Returns the types that are now
+-- ready, which is none while its last run may not have stopped; or null if it is not such a job.
 CREATE FUNCTION towline.retry(id bigint) RETURNS text[] LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off
 AS $$
@@ -640,7 +847,28 @@ BEGIN
     SELECT id, last.token, last.started_at, last.finished_at, last.attempts, last.status,
            last.worker, last.error
     WHERE last.token IS NOT NULL;
+    UPDATE towline.past_attempts SET forgiven = true WHERE job_id = id;
+    INSERT INTO towline.scheduled
+    SELECT id, until, 0 FROM towline.stopping WHERE job_id = id AND until > now() FOR UPDATE;
+    IF FOUND THEN RETURN '{}'; END IF;
     RETURN towline.make_ready(ARRAY[id], ARRAY[0]);
+END $$;
+
+-- These attempts have stopped, as have all those of these workers, so their retries may start.
+CREATE FUNCTION towline.confirm_stops(job_ids bigint[], tokens bigint[], instances bigint[])
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    freed bigint[];
+BEGIN
+    WITH stopped AS (
+        DELETE FROM towline.stopping
+        WHERE (job_id, token) IN (SELECT * FROM unnest(job_ids, tokens))
+           OR instance = ANY (instances)
+        RETURNING job_id, until
+    )
+    SELECT array_agg(job_id) INTO freed FROM stopped WHERE until > now();
+    UPDATE towline.scheduled SET due_at = now() WHERE job_id = ANY (freed);
+    RETURN FOUND;
 END $$;
 
 CREATE FUNCTION towline.jobs_by_id(ids bigint[]) RETURNS SETOF towline.job_status
@@ -696,7 +924,8 @@ BEGIN
                        SELECT FROM towline.finished
                        WHERE (job_id, token, status) = (f.job_id, f.token, 'done')) AS kept,
                EXISTS (SELECT FROM towline.running
-                       WHERE (job_id, token) = (f.job_id, f.token)) AS may_win
+                       WHERE (job_id, token) = (f.job_id, f.token))
+                   OR towline.may_return(f.job_id, f.token) AS may_win
         FROM towline.files f WHERE f.id = ANY (due)
     ), spared AS (
         UPDATE towline.files f

@@ -1,7 +1,22 @@
-"""Changes to the disk that outlast a power cut."""
+"""The disk: how much room it has, and changes to it that outlast a power cut."""
 
+import errno
 import os
 from pathlib import Path
+
+from app.limits import MIB
+
+NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
+_RESERVE_BYTES = 256 * MIB
+
+
+def spare_bytes(folder: Path) -> int:
+    """What is free beyond a reserve, which lets running jobs end and their results be kept."""
+    try:
+        disk = os.statvfs(folder)
+    except OSError:
+        return _RESERVE_BYTES  # Whatever is wrong, it is not that the disk is full.
+    return disk.f_bavail * disk.f_frsize - min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize // 20)
 
 
 def sync(path: Path) -> None:

@@ -7,7 +7,9 @@ from msgspec import Meta, Raw, Struct
 from app.limits import MIB, Limits
 from app.wire import JobFiles, Name, Progress
 
-VERSION = 1
+VERSION = 2
+OLDEST_VERSION = 1  # It knows nothing of files, `once` or `alone`.
+EXCLUSIVE_MARGIN_S = 60  # By this much the lease of a job with rerun = false outlasts its timeout.
 MAX_CLAIM_JOBS = 1000
 MAX_REPORTS = 5000
 MAX_HEARTBEAT_BYTES = 8 * MIB
@@ -54,10 +56,28 @@ class ClaimedJob(Struct, array_like=True, omit_defaults=True, gc=False):
     group: str | None
     payload: Raw
     files: JobFiles | None = None
+    alone: bool = False  # It may be what has been killing workers, so nothing runs beside it.
+    once: bool = False  # Its type has rerun = false.
+
+
+class Start(Struct):
+    """Sent before a job that is `alone` or `once` begins, since a loss then means more."""
+
+    protocol: int
+    attempt: AttemptId
+    alone: bool
+    once: bool
+
+
+class StartAnswer(Struct):
+    held: bool
 
 
 class Report(Struct, array_like=True, omit_defaults=True, gc=False):
-    """How an attempt ended. "returned" never started; "interrupted" did; neither is spent."""
+    """How an attempt ended. "returned" never started; "interrupted" did; neither is spent.
+
+    An interruption has an error only if the worker's disk was full.
+    """
 
     job_id: Int64
     token: Int64
@@ -101,6 +121,8 @@ class Heartbeat(Struct):
     concurrency: Annotated[int, Meta(ge=1, le=1_000_000)] | None = None
     claim_failed: bool = False  # A proxy may still be holding that claim open on the web.
     leaving: bool = False
+    predecessors: list[Int64] = []  # Dead instances, whose spools this one has taken over.
+    not_claiming: Name | None = None  # Why, if it has stopped.
     wait: Wait = 0  # The web holds its answer this long, unless there is a job to stop.
 
 
@@ -108,3 +130,4 @@ class HeartbeatAnswer(Struct):
     stop: list[AttemptId]
     lease: float
     limits: Limits
+    cluster: str  # The same for all webs on one database, whatever their address.

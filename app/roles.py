@@ -1,8 +1,10 @@
 """`towline run`: starts the role that APP_ROLE names. Each role imports only its own code."""
 
 import asyncio
+import contextlib
 import gc
 import logging
+import resource
 import signal
 from collections.abc import Callable, Mapping
 
@@ -25,6 +27,7 @@ async def run_role(environment: Mapping[str, str]) -> None:
 async def _run_web(settings: WebSettings) -> None:
     from app.web.server import serving
 
+    _allow_many_connections()
     stop = asyncio.Event()
     async with serving(settings, load_registry(settings.app_jobs)) as url:
         on_stop_signal(stop.set)
@@ -40,6 +43,15 @@ async def _run_worker(settings: WorkerSettings) -> None:
     on_stop_signal(worker.stop)
     _tune_collector()
     await worker.run()
+
+
+def _allow_many_connections() -> None:
+    """Each parked claim is one, and a service often starts with a limit of 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 65_536 if hard == resource.RLIM_INFINITY else min(hard, 65_536)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        with contextlib.suppress(ValueError, OSError):  # macOS has a lower ceiling of its own.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def _tune_collector() -> None:

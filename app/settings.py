@@ -318,6 +318,7 @@ class WorkerSettings(Settings):
     worker_name: str = _setting(_name, default_factory=socket.gethostname)
     worker_max_time: float = _setting(_seconds(0), default=0.0)
     worker_grace_seconds: float = _setting(_seconds(0), default=100.0)
+    worker_spool_bytes: int = _setting(_integer(1024, 10**15 - 1), default=10 * GIB)
     whisper_model: str = _setting(_model, shared=True, default="openai/whisper-small")
 
     def __post_init__(self) -> None:

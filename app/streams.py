@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, TypeVar
 
 from app.limits import MIB
@@ -12,6 +13,7 @@ T = TypeVar("T")
 PIECE_BYTES = 2 * MIB
 _LEAST_PART_BYTES = 8 * MIB
 _MOST_PARTS = 10_000  # S3's limit.
+_threads = ThreadPoolExecutor(16, "disk")  # Handlers can fill the loop's own for hours.
 
 
 def part_bytes(size: int) -> int:
@@ -35,7 +37,7 @@ async def settled(work: "asyncio.Future[T]") -> T:
 
 
 def in_thread(call: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
-    return asyncio.get_running_loop().run_in_executor(None, call, *arguments)
+    return asyncio.get_running_loop().run_in_executor(_threads, call, *arguments)
 
 
 class HashingWriter:

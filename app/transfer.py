@@ -26,6 +26,7 @@ _LONGEST_STALL_S = 600
 _PARTS_AT_ONCE = 3
 _SLICE_BYTES = 256 * 1024
 _DAMAGED_TRIES = 3
+_DENIED_TRIES = 5
 CUTS = (aiohttp.ClientError, TimeoutError, ConnectionError, msgspec.DecodeError)
 
 
@@ -47,7 +48,7 @@ class Transfer:
 
     def __post_init__(self) -> None:
         self._stall_s = STALL_S
-        self._advances = 0
+        self._advances = self._denials = 0
         self._was_cut = False
 
     async def download(
@@ -143,8 +144,14 @@ class Transfer:
             url = response.headers.get("Location", "")
             response = await self.transport.open("GET", url, headers, silence_s=self._stall_s)
         if response.status in (200, 206, 416):
+            self._denials = 0
             return response
-        raise await _refusal(response, from_store)
+        refused = await _refusal(response, from_store)
+        if from_store and refused.status in (400, 403) and refused.code != "not_s3":
+            self._denials += 1  # One may be a URL that expired on its way.
+            if self._denials == _DENIED_TRIES:
+                raise TransferError(f"the bucket keeps refusing the file: {refused.code}")
+        raise refused
 
     async def _put_part(
         self, path: str, file: IO[bytes], span: range, sha256: str, signed: bool
@@ -220,7 +227,7 @@ def is_final(error: Exception) -> bool:
 
 
 def _may_pass(error: Refused) -> bool:
-    if error.status == 413 or error.code == "NoSuchKey":
+    if error.status in (413, 426) or error.code == "NoSuchKey":
         return False
     # The bucket's 403 is most often a URL that has expired.
     passing = ("not_towline", "bad_body", "no_upload", "parts_missing")

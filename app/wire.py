@@ -214,6 +214,7 @@ class WorkerInfo(Struct):
     concurrency: int | None
     running: int
     drift: list[str]  # Types that this worker defines differently from the web.
+    not_claiming: str | None  # Why it takes no jobs, such as a full disk.
 
 
 class Stats(Struct):

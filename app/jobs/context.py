@@ -107,7 +107,13 @@ class Context(_JobFacts):
     def progress(self, fraction: float | None = None, message: str | None = None) -> None:
         """Shows on the job how far it has come, from 0 to 1. It is cheap to call often."""
         if self._callers is not None:
-            self._runner.progress.say(self._job, _progress(fraction, message))
+            self._runner.progress.say(
+                (self._job.job_id, self._job.token), _progress(fraction, message)
+            )
+
+    @property
+    def _kill_at(self) -> float | None:
+        return self._runner.kill_at.get((self._job.job_id, self._job.token))
 
     def _scratch(self) -> Scratch:
         if self._callers is None:
@@ -151,6 +157,7 @@ class Context(_JobFacts):
                 cwd=cwd,
                 max_stdout_bytes=self._runner.limits.payload_bytes,
                 watchdog=self._runner.watchdog,
+                kill_at=self._kill_at,
                 on_line=on_line,
             )
         except OSError as error:

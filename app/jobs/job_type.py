@@ -58,6 +58,7 @@ class Options(Struct, forbid_unknown_fields=True, frozen=True, omit_defaults=Tru
         Meta(description='a table of file names such as { thumb = "thumb.jpg" }'),
     ] = {}
     concurrency: Annotated[int, Meta(ge=1, description="a whole number, 1 or more")] | None = None
+    rerun: _Flag = True
     sandbox: _Flag = False
     report_output: _Flag = False
     cwd: Annotated[Text, Meta(description="a folder, in quotes")] = "."

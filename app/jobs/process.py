@@ -11,6 +11,7 @@ from typing import Any
 
 from app.jobs.pipes import Capture, Input, Lines, Output
 from app.jobs.watchdog import Watchdog
+from app.jobs.watchdog_program import boot_clock
 from app.limits import MIB, TooLarge
 
 TERM_GRACE_S = 3
@@ -69,17 +70,23 @@ def _dev_null() -> int:
 class ProcessGroup:
     """A child, and everything that it starts."""
 
-    def __init__(self, leader: asyncio.subprocess.Process, watchdog: Watchdog) -> None:
+    def __init__(
+        self, leader: asyncio.subprocess.Process, watchdog: Watchdog, kill_at: float | None
+    ) -> None:
         self.leader = leader
         self._watchdog = watchdog
-        self._entry: int | None = watchdog.watch(leader.pid)
+        self._entry: int | None = watchdog.watch(leader.pid, kill_at)
 
     @classmethod
-    async def start(cls, argv: Sequence[str], watchdog: Watchdog, **how: Any) -> "ProcessGroup":
+    async def start(
+        cls, argv: Sequence[str], watchdog: Watchdog, kill_at: float | None = None, **how: Any
+    ) -> "ProcessGroup":
         async def spawn() -> ProcessGroup:
             leader = await asyncio.create_subprocess_exec(*argv, start_new_session=True, **how)
-            return cls(leader, watchdog)
+            return cls(leader, watchdog, kill_at)
 
+        if kill_at and boot_clock() > kill_at:  # The worker was frozen, or its machine asleep.
+            raise TimeoutError
         watchdog.start()
         # Cancelled halfway, asyncio would kill the child alone, and never tell us its id.
         spawning = asyncio.ensure_future(spawn())
@@ -89,6 +96,10 @@ class ProcessGroup:
             with contextlib.suppress(OSError):
                 await (await spawning).stop()
             raise
+
+    def set_deadline(self, kill_at: float | None) -> None:
+        if self._entry is not None:
+            self._watchdog.write(self._entry, self.leader.pid, kill_at)
 
     async def stop(self) -> None:
         """Gives the leader a moment to clean up, then kills the group."""
@@ -121,6 +132,7 @@ async def run_program(
     cwd: str,
     max_stdout_bytes: int,
     watchdog: Watchdog,
+    kill_at: float | None = None,
     on_line: Callable[[str], object] | None = None,
 ) -> Finished:
     """Runs a program to its end. Whatever it leaves running is killed, on cancellation too."""
@@ -141,6 +153,7 @@ async def run_program(
         group = await ProcessGroup.start(
             argv,
             watchdog,
+            kill_at,
             stdin=pipes[-1].theirs if stdin else _dev_null(),
             stdout=out.theirs,
             stderr=err.theirs,

@@ -2,7 +2,7 @@
 
 import asyncio
 
-from app.protocol import AttemptId, ClaimedJob
+from app.protocol import AttemptId
 from app.wire import Progress
 
 
@@ -12,9 +12,8 @@ class ProgressBoard:
         self._loop: asyncio.AbstractEventLoop | None = None
         self._news = asyncio.Event()
 
-    def say(self, job: ClaimedJob, progress: Progress) -> None:
+    def say(self, attempt: AttemptId, progress: Progress) -> None:
         """From any thread, as often as it likes: only the latest is kept."""
-        attempt = job.job_id, job.token
         is_news = attempt not in self._latest
         self._latest[attempt] = progress
         if is_news and self._loop:

@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import os
 from pathlib import Path
 from typing import Any
 
+from app.disk import NO_ROOM, spare_bytes
 from app.jobs.child_pool import ChildPool
 from app.jobs.context import Context
 from app.jobs.failures import Failure, JobError
@@ -18,6 +20,7 @@ from app.limits import Limits
 from app.protocol import AttemptId, ClaimedJob, Report
 
 log = logging.getLogger("towline.jobs")
+DISK_FULL = "the worker's disk was full"
 
 
 class Runner:
@@ -30,6 +33,7 @@ class Runner:
         self.children = ChildPool(self.watchdog, max_idle=concurrency)
         self.progress = ProgressBoard()
         self.scratches: dict[AttemptId, Scratch] = {}  # Whoever ends an attempt removes its own.
+        self.kill_at: dict[AttemptId, float] = {}  # For the watchdog, on its own clock.
         self._scratch_parent, self._cores, self._running = scratch_parent, cores, 0
 
     def scratch_for(self, job: ClaimedJob) -> Scratch:
@@ -70,8 +74,17 @@ class Runner:
             ours = asyncio.current_task()
             if not (isinstance(error, asyncio.CancelledError) and ours and ours.cancelling()):
                 log_failure(job, failure.text(with_output=True))
+        # Unlike a plain failure, an interruption would leave a `once` job's outcome unknown.
+        if not job.once and self._ran_out_of_disk(job, failure):
+            return Report(job.job_id, job.token, "interrupted", error=DISK_FULL)
         text = failure.text(with_output=job_type.options.report_output)
         return Report(job.job_id, job.token, "failed", error=text, fatal=failure.fatal)
+
+    def _ran_out_of_disk(self, job: ClaimedJob, failure: Failure) -> bool:
+        """A program may have removed what it could not finish, so its complaint counts too."""
+        has_scratch = (job.job_id, job.token) in self.scratches
+        complained = any(os.strerror(code) in failure.private for code in NO_ROOM)
+        return (has_scratch and complained) or spare_bytes(self._scratch_parent.parent) < 0
 
     def _check_outputs(self, job: ClaimedJob, job_type: JobType) -> None:
         if scratch := self.scratches.get((job.job_id, job.token)):

@@ -1,61 +1,72 @@
-"""Kills the worker's process groups when the worker dies, even by SIGKILL.
+"""Kills the worker's process groups when the worker dies, or at a deadline while it is frozen.
 
-The worker keeps the groups' ids in a file that has no name. The watchdog sleeps on a pipe from the
-worker, and reads that file only once the pipe has closed, so a job's start and end never wake it.
+The worker keeps the groups in a table, a file that has no name. The watchdog sleeps on a pipe from
+the worker, so only a group with a deadline wakes it before that pipe closes.
 """
 
+import contextlib
 import os
 import subprocess
+import sys
 import tempfile
 from typing import IO
 
-# Its stdout is the file. A service manager may send TERM to every process, and the worker outlasts
-# that by its grace period.
-_SCRIPT = "trap '' TERM HUP INT; read -r _; read -r groups <&1; kill -s KILL -- $groups"
-_ENTRY_BYTES = 12
+from app.jobs import watchdog_program
+from app.jobs.watchdog_program import ENTRY
 
 
 class Watchdog:
     """Starts with the first child, so a worker that runs none has no extra process."""
 
     def __init__(self) -> None:
-        self._started: tuple[IO[bytes], subprocess.Popen[bytes]] | None = None
+        self._table: IO[bytes] | None = None
+        self._process: subprocess.Popen[bytes] | None = None
         self._free: list[int] = []
         self._entries = 0
 
     def start(self) -> None:
-        if self._started is None:
-            table = tempfile.TemporaryFile()  # noqa: SIM115
-            process = subprocess.Popen(
-                ["/bin/sh", "-c", _SCRIPT, "towline-watchdog"],
+        self._table = self._table or tempfile.TemporaryFile()  # noqa: SIM115
+        if self._process is None:
+            self._process = subprocess.Popen(
+                [sys.executable, "-I", "-S", watchdog_program.__file__],
+                bufsize=0,
                 stdin=subprocess.PIPE,
-                stdout=table,
+                stdout=self._table,
                 stderr=subprocess.DEVNULL,
-                env={},
+                env={name: value for name, value in os.environ.items() if name.startswith("LD_")},
                 start_new_session=True,
             )
-            self._started = table, process
 
-    def watch(self, group_id: int) -> int:
-        """Returns the entry to give to `forget`."""
+    def watch(self, group_id: int, kill_at: float | None) -> int:
+        """Returns the entry to give to `forget`. `kill_at` is on `boot_clock`."""
         if not self._free:
             self._free.append(self._entries)
             self._entries += 1
         entry = self._free.pop()
-        self._write(entry, b"-%d" % group_id)
+        self.write(entry, group_id, kill_at)
         return entry
 
     def forget(self, entry: int) -> None:
-        self._write(entry, b"")
+        self.write(entry, 0, None)
         self._free.append(entry)
 
-    def close(self) -> None:
-        if self._started:
-            table, process = self._started
-            self._started = None
-            process.communicate()
-            table.close()
+    def write(self, entry: int, group_id: int, kill_at: float | None) -> None:
+        if self._table:
+            os.pwrite(self._table.fileno(), ENTRY.pack(group_id, kill_at or 0), entry * ENTRY.size)
+            if kill_at:
+                self._wake()
 
-    def _write(self, entry: int, text: bytes) -> None:
-        if self._started:
-            os.pwrite(self._started[0].fileno(), text.ljust(_ENTRY_BYTES), entry * _ENTRY_BYTES)
+    def close(self) -> None:
+        if self._table and self._process:
+            self._process.communicate()
+            self._table.close()
+            self._table = self._process = None
+
+    def _wake(self) -> None:
+        if self._process and self._process.poll() is not None:  # Someone has killed it.
+            self._process = None
+            self.start()
+        assert self._process and self._process.stdin
+        os.set_blocking(self._process.stdin.fileno(), False)
+        with contextlib.suppress(BrokenPipeError):
+            self._process.stdin.write(b"\n")

@@ -21,6 +21,10 @@ def new_token() -> int:
     return secrets.randbits(63)
 
 
+# A worker that has lost jobs must say what it still holds before it may take any lost one.
+MustDeclare = asyncpg.ObjectNotInPrerequisiteStateError
+
+
 @dataclass(slots=True)
 class Claim:
     worker: str
@@ -63,7 +67,7 @@ async def claim(db: Database, claim: Claim, turns: Turns, max_bytes: int) -> lis
         turns.last_seats,
         *claim.holder,
     )
-    for priority, seat in dict(map(itemgetter(8, 9), rows)).items():
+    for priority, seat in dict(map(itemgetter(9, 10), rows)).items():
         turns.served(priority, seat)
     token = claim.token
     return [
@@ -77,8 +81,9 @@ async def claim(db: Database, claim: Claim, turns: Turns, max_bytes: int) -> lis
             group,
             Raw(payload),
             None if files is None else decode_files(files),
+            alone or False,
         )
-        for job_id, type_, attempt, timeout_s, queue, group, payload, files, _, _ in rows
+        for job_id, type_, attempt, timeout_s, queue, group, payload, files, alone, _, _ in rows
     ]
 
 
@@ -193,18 +198,3 @@ async def attempts_of_worker(db: Database, instance: int) -> dict[AttemptId, int
         "SELECT job_id, token, claim_number FROM towline.running WHERE instance = $1", instance
     )
     return {(job_id, token): number for job_id, token, number in rows}
-
-
-async def stale_attempts(db: Database, lease_s: float, limit: int) -> list[asyncpg.Record]:
-    """Attempts past their deadline (`overdue`), or whose worker has left or been silent."""
-    return await db.queries.fetch(
-        """
-        SELECT r.job_id, r.token, r.worker, r.deadline IS NOT NULL AS overdue
-        FROM towline.running r LEFT JOIN towline.workers w USING (instance)
-        WHERE w.stopped AND r.deadline IS NULL OR now() > coalesce(
-            r.deadline, greatest(r.started_at, w.heartbeat_at) + make_interval(secs => $1))
-        LIMIT $2
-        """,
-        lease_s,
-        limit,
-    )

@@ -1,7 +1,9 @@
 """Connections to Postgres."""
 
+import asyncio
 import contextlib
 import logging
+import weakref
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
@@ -28,6 +30,8 @@ UNAVAILABLE = (
 DATABASE_ERRORS = (*UNAVAILABLE, asyncpg.PostgresError)
 CONNECT_TIMEOUT_S = 5
 STATEMENT_TIMEOUT_S = 30
+PING_EVERY_S = 1
+SILENT_AFTER_S = 3
 if TYPE_CHECKING:
     Connection = asyncpg.pool.PoolConnectionProxy[asyncpg.Record]
 else:
@@ -45,11 +49,47 @@ class Database:
     transactions: "asyncpg.Pool[asyncpg.Record]"  # Held while something else, a store, answers.
 
 
-async def _connect(*arguments: Any, **options: Any) -> Any:
-    try:
-        return await asyncpg.connect(*arguments, **options)
-    except asyncpg.PostgresError as error:  # Whatever its code, it means "not now".
-        raise ConnectionError(str(error)) from error
+class _Breaker:
+    """Makes statements fail at once while Postgres is silent, as on a stalled link."""
+
+    def __init__(self, url: str, options: dict[str, Any]) -> None:
+        self._url = url
+        self._options: dict[str, Any] = options | {"timeout": SILENT_AFTER_S}
+        self._made: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._silent = False
+
+    async def connect(self, *arguments: Any, **options: Any) -> Any:
+        if self._silent:
+            raise ConnectionError("Postgres does not answer")
+        try:
+            self._made.add(connection := await asyncpg.connect(*arguments, **options))
+        except asyncpg.PostgresError as error:  # Whatever its code, it means "not now".
+            raise ConnectionError(str(error)) from error
+        return connection
+
+    async def watch_forever(self) -> None:
+        while True:
+            try:
+                await self._ping_until_trouble()
+            except TimeoutError:
+                if not self._silent:
+                    log.warning("Postgres has been silent for %g s; answering 503", SILENT_AFTER_S)
+                self._silent = True
+                for connection in list(self._made):
+                    connection.terminate()
+            except DATABASE_ERRORS:
+                self._silent = False  # A refusal is quick already.
+            await asyncio.sleep(PING_EVERY_S / 2)
+
+    async def _ping_until_trouble(self) -> None:
+        connection = await asyncpg.connect(self._url, **self._options)
+        try:
+            while True:
+                await connection.execute("SELECT 1", timeout=SILENT_AFTER_S)
+                self._silent = False
+                await asyncio.sleep(PING_EVERY_S)
+        finally:
+            connection.terminate()
 
 
 async def _keep_as_is(connection: object) -> None:
@@ -70,8 +110,9 @@ async def open_database(url: str, *, pooled: bool = False) -> AsyncIterator[Data
             "default_transaction_isolation": "read committed",
         }
     await _prepare(url, options)
+    breaker = _Breaker(url, options)
     options |= {"min_size": 0, "command_timeout": STATEMENT_TIMEOUT_S}
-    options |= {"connect": _connect, "reset": _keep_as_is}
+    options |= {"connect": breaker.connect, "reset": _keep_as_is}
     cached: dict[str, Any] = options | {"statement_cache_size": 0 if pooled else 100}
     database = Database(
         await asyncpg.create_pool(url, max_size=4, **cached),
@@ -80,9 +121,11 @@ async def open_database(url: str, *, pooled: bool = False) -> AsyncIterator[Data
         await asyncpg.create_pool(url, max_size=3, **options),
         await asyncpg.create_pool(url, max_size=3, **options),
     )
+    watching = asyncio.create_task(breaker.watch_forever(), name="ping")
     try:
         yield database
     finally:
+        watching.cancel()
         for pool in vars(database).values():
             pool.terminate()
 

@@ -7,8 +7,9 @@ import pwd
 import shutil
 import subprocess
 import tempfile
+import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 LOCK_WAIT_S = 10.0  # The server of a process that was just killed may still be shutting down.
 SLOW_START_S = 5.0
 POLL_S = 0.02
+RESTART_AFTER_S = 1.0
 # Not under TMPDIR, which may be closed to the server's user, or too long for a socket's path.
 SOCKETS_PREFIX = "/tmp/towline-pg-"
 
@@ -64,18 +66,46 @@ def _start(folder: Path, cleanup: ExitStack) -> str:
     log_file = _fresh_log(folder)
     if major is None:
         _create_cluster(binaries, data, run_as, lock, log_file)
-    _forget_dead_server(data)
 
     parent, prefix = os.path.split(SOCKETS_PREFIX)
     sockets = tempfile.mkdtemp(prefix=prefix, dir=parent)
     cleanup.callback(shutil.rmtree, sockets, ignore_errors=True)
-    _hand_over(sockets, run_as)
     postgres = [str(binaries / "postgres"), "-k", sockets, "-c", "listen_addresses="]
     supervised = ["/bin/sh", "-c", SUPERVISOR, "towline-postgres", sockets, *postgres]
-    supervisor = _spawn(supervised, data, run_as, lock, log_file)
-    cleanup.callback(supervisor.communicate, b"\n")
-    _wait_until_ready(supervisor, data, log_file)
+
+    def spawn() -> subprocess.Popen[bytes]:
+        _forget_dead_server(data)
+        _hand_over(sockets, run_as)
+        return _spawn(supervised, data, run_as, lock, log_file)
+
+    def respawn() -> subprocess.Popen[bytes]:
+        os.mkdir(sockets, 0o700)  # Its supervisor has removed it. Anyone else's will not do.
+        return spawn()
+
+    supervisors = [spawn()]
+    cleanup.callback(lambda: supervisors[0].communicate(b"\n"))
+    _wait_until_ready(supervisors[0], data, log_file)
+    stopping = threading.Event()
+    keeper = threading.Thread(target=_keep_up, args=(supervisors, respawn, stopping), daemon=True)
+    keeper.start()
+    cleanup.callback(keeper.join)
+    cleanup.callback(stopping.set)
     return sockets
+
+
+def _keep_up(
+    supervisors: list[subprocess.Popen[bytes]],
+    respawn: Callable[[], subprocess.Popen[bytes]],
+    stopping: threading.Event,
+) -> None:
+    while not stopping.wait(RESTART_AFTER_S):
+        if supervisors[0].poll() is not None:
+            log.warning("The embedded Postgres has died; starting it again")
+            try:
+                dead, supervisors[0] = supervisors[0], respawn()
+                dead.communicate()
+            except OSError as error:
+                log.warning("The embedded Postgres could not start: %s", error)
 
 
 @contextmanager

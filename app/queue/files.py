@@ -1,6 +1,6 @@
 """The record of what is in the store."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 from uuid import UUID
 
@@ -32,6 +32,7 @@ class FileRow(NamedTuple):
     size: int | None  # Unknown while a stream is arriving.
     sha256: str | None
     upload: str | None
+    etag: str | None = None
 
     @property
     def is_complete(self) -> bool:
@@ -53,7 +54,7 @@ async def add(db: Database, file: FileRow, place: Place) -> bool:
     added = await db.queries.fetchval(
         f"""
         INSERT INTO towline.files ({_COLUMNS}, job_id, token, role, check_at)
-        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, now() + make_interval(secs => $11))
+        VALUES ($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, now() + make_interval(secs => $12))
         ON CONFLICT DO NOTHING RETURNING true
         """,
         *file,
@@ -111,10 +112,16 @@ async def seal(db: Database, file_id: UUID, size: int, sha256: str) -> FileRow |
 
 
 async def mark_published(
-    db: Database, file_ids: Collection[UUID], transaction: Connection | None = None
+    db: Database, etags: Mapping[UUID, str | None], transaction: Connection | None = None
 ) -> None:
-    query = "UPDATE towline.files SET upload = NULL WHERE id = ANY ($1)"
-    await (transaction or db.queries).execute(query, file_ids)
+    await (transaction or db.queries).execute(
+        """
+        UPDATE towline.files f SET upload = NULL, etag = u.etag
+        FROM unnest($1::uuid[], $2::text[]) u (id, etag) WHERE f.id = u.id
+        """,
+        list(etags),
+        list(etags.values()),
+    )
 
 
 async def forget(db: Database, file_id: UUID) -> None:

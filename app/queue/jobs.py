@@ -105,9 +105,10 @@ async def cancel(db: Database, job_id: int) -> asyncpg.Record:
     return row
 
 
-async def retry(db: Database, job_id: int) -> list[str]:
-    """The job's type, if it is queued again."""
-    return await db.functions.fetchval("SELECT towline.retry($1)", job_id) or []
+async def retry(db: Database, job_id: int) -> list[str] | None:
+    """The types that are now ready, or None if the job cannot be retried."""
+    types: list[str] | None = await db.functions.fetchval("SELECT towline.retry($1)", job_id)
+    return types
 
 
 async def counts(db: Database) -> dict[Status, int]:

@@ -48,5 +48,47 @@ async def forget_old_workers(db: Database) -> None:
     )
 
 
+async def forget_old_stops(db: Database) -> None:
+    await db.queries.execute("DELETE FROM towline.stopping WHERE until < now()")
+
+
+async def cluster_id(db: Database) -> str:
+    return str(await db.queries.fetchval("SELECT id FROM towline.cluster"))
+
+
+async def lead(db: Database, candidate: int, term_s: float) -> bool:
+    """Takes or renews the lead, unless another web has it. A term of 0 gives it up."""
+    leads = await db.queries.fetchval(
+        """
+        UPDATE towline.cluster SET leader = $1, leads_until = now() + make_interval(secs => $2)
+        WHERE leader = $1 OR leads_until <= now() RETURNING true
+        """,
+        candidate,
+        term_s,
+    )
+    return bool(leads)
+
+
+async def vacuum_blocker(db: Database) -> tuple[str, str] | None:
+    """Whatever holds the oldest snapshot: in words, and that snapshot's transaction id."""
+    row = await db.scans.fetchrow(
+        """
+        SELECT who, xid::text FROM (
+            SELECT format('process %s (user %s, application "%s")', pid, usename, application_name),
+                   unnest(ARRAY[backend_xid, backend_xmin])
+            FROM pg_stat_activity
+            WHERE (datname = current_database() OR datname IS NULL) AND pid <> pg_backend_pid()
+              AND application_name <> 'towline' AND usename IS NOT NULL
+            UNION ALL SELECT format('the prepared transaction %L', gid), transaction
+            FROM pg_prepared_xacts
+            UNION ALL SELECT format('the replication slot %L', slot_name), xmin
+            FROM pg_replication_slots
+        ) holders (who, xid)
+        WHERE xid IS NOT NULL ORDER BY age(xid) DESC LIMIT 1
+        """
+    )
+    return None if row is None else (row[0], row[1])
+
+
 async def ping(db: Database) -> None:
     await db.functions.execute("SELECT 1", timeout=2)

@@ -1,6 +1,8 @@
 """The workers that have been heard from."""
 
 from collections.abc import Collection, Mapping
+from datetime import datetime
+from typing import NamedTuple
 
 import msgspec
 
@@ -10,15 +12,27 @@ from app.queue.database import Database
 from app.wire import WorkerInfo
 
 
-async def record_heartbeat(db: Database, instance: int, beat: Heartbeat) -> None:
-    await db.queries.execute(
+class Standing(NamedTuple):
+    stopped: bool
+    lapsed: bool
+    silent_since: datetime | None  # If this ends a silence of a lease or more.
+
+
+async def record_heartbeat(
+    db: Database, instance: int, beat: Heartbeat, lease_s: float
+) -> Standing:
+    row = await db.queries.fetchrow(
         """
         INSERT INTO towline.workers AS w
-        VALUES ($1, $2, $3, $4, $5::integer, $6, now(), now(), $7)
+        VALUES ($1, $2, $3, $4, $5::integer, $6, now(), now(), $7, false, $8)
         ON CONFLICT (instance) DO UPDATE
         SET seen_at = now(), heartbeat_at = now(), stopped = w.stopped OR $7,
             types = CASE WHEN $5 IS NULL THEN w.types ELSE $3 END,
-            concurrency = $5, definitions = $6
+            concurrency = $5, definitions = $6, not_claiming = $8
+        RETURNING stopped, lapsed, (
+            SELECT max(seen_at) FROM towline.workers
+            WHERE instance = ANY ($1::bigint || $9::bigint[])
+            HAVING max(seen_at) < now() - make_interval(secs => $10))
         """,
         instance,
         beat.worker,
@@ -27,7 +41,22 @@ async def record_heartbeat(db: Database, instance: int, beat: Heartbeat) -> None
         beat.concurrency,
         msgspec.json.encode(beat.definitions).decode(),
         beat.leaving,
+        beat.not_claiming,
+        beat.predecessors,
+        lease_s,
     )
+    assert row
+    return Standing(*row)
+
+
+async def mark_declared(db: Database, instance: int) -> None:
+    query = "UPDATE towline.workers SET lapsed = false WHERE instance = $1"
+    await db.queries.execute(query, instance)
+
+
+async def mark_stopped(db: Database, instances: Collection[int]) -> None:
+    query = "UPDATE towline.workers SET stopped = true WHERE instance = ANY ($1)"
+    await db.queries.execute(query, instances)
 
 
 async def record_claimers(db: Database, claims: Collection[Claim]) -> None:
@@ -67,7 +96,8 @@ async def known(db: Database, lease_s: float, fingerprints: Mapping[str, str]) -
             ) r USING (instance)
         )
         SELECT name, online, seen_at, types, queues, concurrency, running, ARRAY(
-            SELECT key FROM jsonb_each_text(definitions) WHERE value <> $2::jsonb ->> key)
+            SELECT key FROM jsonb_each_text(definitions) WHERE value <> $2::jsonb ->> key),
+            not_claiming
         FROM starts WHERE online OR age = 1 ORDER BY name, seen_at
         """,
         lease_s,

@@ -19,6 +19,7 @@ from app.storage.store import (
     Staged,
     Stat,
     StoreUnavailable,
+    Unreadable,
     UnusableKey,
     checked_aside,
 )
@@ -92,17 +93,21 @@ class LocalStore:
             raise NotInStore
         return sorted(int(name) for name in names if name.isdigit())
 
+    async def check_target(self, staged: Staged) -> None:
+        with _errors():
+            await in_thread(_prepare, self._root / staged.key)
+
     async def publish(self, staged: Staged) -> None:
         with _errors():
             await settled(in_thread(self._publish, staged))
 
     def _publish(self, staged: Staged) -> None:
         data, target = self._data(staged), self._root / staged.key
+        _prepare(target)
         try:
-            make_folders(target.parent)
+            if target.exists():
+                shutil.copymode(target, data)
             _move(data, target)
-        except (FileExistsError, IsADirectoryError, NotADirectoryError) as error:
-            raise UnusableKey("it is a folder, or a file is in place of its folder") from error
         except FileNotFoundError:
             if not (data.parent.is_dir() and target.is_file()):  # Otherwise this is a repeat.
                 raise
@@ -121,7 +126,7 @@ class LocalStore:
             return _stat(await in_thread(os.stat, self._root / key))
 
     async def read(self, key: str, span: range, etag: str) -> AsyncGenerator[bytes]:
-        with _errors(), (self._root / key).open("rb") as file:
+        with _errors(), _opened(self._root / key) as file:
             async for piece in read_span(file, span):
                 if _stat(os.fstat(file.fileno())).etag != etag:
                     raise NotInStore
@@ -141,10 +146,28 @@ class LocalStore:
         return self._folder(staged) / "data"
 
 
+def _opened(path: Path) -> IO[bytes]:
+    try:
+        return path.open("rb")
+    except PermissionError:
+        raise Unreadable from None
+
+
 def _stat(found: os.stat_result) -> Stat:
     if not stat.S_ISREG(found.st_mode):
         raise NotInStore
     return Stat(found.st_size, f'"{found.st_mtime_ns:x}-{found.st_size:x}"')
+
+
+def _prepare(target: Path) -> None:
+    try:
+        make_folders(target.parent)
+    except (FileExistsError, NotADirectoryError):
+        raise UnusableKey("a file is in place of its folder") from None
+    if target.is_dir():
+        raise UnusableKey("it is a folder")
+    if not os.access(target.parent, os.W_OK):
+        raise PermissionError(errno.EACCES, "the key's folder may not be written")
 
 
 def _move(source: Path, target: Path) -> None:

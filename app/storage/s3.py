@@ -205,6 +205,9 @@ class S3Store:
     async def parts(self, staged: Staged) -> list[int]:
         return [part["PartNumber"] for part in await self._list_parts(staged)]
 
+    async def check_target(self, staged: Staged) -> None:
+        """The bucket judged the key, and our right to it, when the upload began."""
+
     async def publish(self, staged: Staged) -> None:
         try:
             parts = await self._list_parts(staged)

@@ -26,6 +26,10 @@ class UnusableKey(Exception):
     """The store cannot hold a file under this key, and never will."""
 
 
+class Unreadable(Exception):
+    """The file is there, and the web may not read it."""
+
+
 class DamagedPart(Exception):
     """What arrived is not the size or the SHA-256 that its sender gave."""
 
@@ -67,6 +71,9 @@ class Store(Protocol):
         """A short-lived PUT that is good for exactly these bytes."""
 
     async def parts(self, staged: Staged) -> list[int]: ...
+
+    async def check_target(self, staged: Staged) -> None:
+        """Raises what publishing would, as far as that can be told without doing it."""
 
     async def publish(self, staged: Staged) -> None:
         """Durable once it returns, and safe to repeat until `tidy`."""

@@ -1,23 +1,25 @@
 """The web's own upkeep. Each chore makes one bounded pass, and says when the next is due."""
 
 import asyncio
+import contextlib
 import logging
+import secrets
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from app.protocol import Report
-from app.queue import attempts, upkeep, workers
+from app.queue import losses, upkeep, workers
 from app.queue.database import DATABASE_ERRORS, Database
 from app.tasks import wait_for
 from app.web.claims import Claims
 from app.web.hints import POLL_EVERY_S, Hints
 from app.web.outcomes import Outcomes
 from app.web.retention import Retention
+from app.web.vacuum import Vacuum
 
 log = logging.getLogger("towline.web")
 BATCH_JOBS = 5000
-VACUUM_AFTER_JOBS = 10_000
 SHORTEST_PAUSE_S = 0.01
 
 
@@ -35,20 +37,46 @@ class Chores:
         self._retention, self._lease_s = retention, lease_s
         self._scheduled = asyncio.Event()
         self._listening_since = self._looked_at = time.monotonic()
-        self._vacuumed_at_jobs = 0
+        self._candidate, self._leading = secrets.randbits(63), asyncio.Event()
         self._recorded: dict[int, float] = {}  # When each worker instance last was.
         hints.on("scheduled", lambda _: self._scheduled.set())
 
     def loops(self) -> dict[str, Coroutine[Any, Any, None]]:
+        """Every web promotes, so that jobs fall due on time even while there is no leader."""
         return {
+            "elect": self._repeat(self.elect),
             "promote": self._repeat(self.promote, self._scheduled),
-            "release": self._repeat(self.release_stale),
             "claimers": self._repeat(self.record_claimers),
-            "vacuum": self._repeat(self.vacuum),
-            "tidy": self._repeat(self.tidy),
-            "prune": self._repeat(self._retention.prune_jobs),
-            "sweep": self._repeat(self._retention.sweep_files),
+            "vacuum": self._repeat(Vacuum(self._db, self._claims, self._lease_s).vacuum),
+            "release": self._repeat(self.release_stale, leader_only=True),
+            "tidy": self._repeat(self.tidy, leader_only=True),
+            "prune": self._repeat(self._retention.prune_jobs, leader_only=True),
+            "sweep": self._repeat(self._retention.sweep_files, leader_only=True),
         }
+
+    async def elect(self) -> float:
+        """Leading only saves work: two webs that both think they lead do no harm."""
+        term_s = self._lease_s / 4
+        if not await upkeep.lead(self._db, self._candidate, term_s):
+            self._leading.clear()
+        elif not self._leading.is_set():
+            log.info("this web does the chores")
+            self._leading.set()
+        self._note_listening()
+        return term_s / 3
+
+    async def step_down(self) -> None:
+        if self._leading.is_set():
+            with contextlib.suppress(*DATABASE_ERRORS):
+                await upkeep.lead(self._db, self._candidate, 0)
+
+    def _note_listening(self) -> float:
+        """For how long this process and its database could have heard a worker."""
+        now = time.monotonic()
+        if now - self._looked_at > self._lease_s / 3:
+            self._listening_since = now
+        self._looked_at = now
+        return now - self._listening_since
 
     async def promote(self) -> float:
         """Makes delayed jobs and retries claimable when their time comes."""
@@ -59,13 +87,8 @@ class Chores:
     async def release_stale(self) -> float:
         tick_s = self._lease_s / 20
         patience_s = self._lease_s - tick_s  # So that a job is back within its lease, not after.
-        stale = await attempts.stale_attempts(self._db, patience_s, BATCH_JOBS)
-        # Silence proves nothing while this process or its database could not have heard anyone.
-        now = time.monotonic()
-        if now - self._looked_at > self._lease_s / 3:
-            self._listening_since = now
-        self._looked_at = now
-        if not stale or now - self._listening_since < patience_s:
+        stale = await losses.stale(self._db, patience_s, BATCH_JOBS)
+        if self._note_listening() < patience_s or not stale:  # Otherwise silence proves nothing.
             return tick_s
         silent = [(row["job_id"], row["token"]) for row in stale if not row["overdue"]]
         await self._outcomes.release(silent, "the worker went silent")
@@ -87,26 +110,24 @@ class Chores:
             self._recorded |= {claim.instance: now for claim in due}
         return 0.25
 
-    async def vacuum(self) -> float:
-        """Claims step over dead index entries, and autovacuum looks only once a minute."""
-        if self._claims.jobs_claimed - self._vacuumed_at_jobs < VACUUM_AFTER_JOBS:
-            return 0.5
-        self._vacuumed_at_jobs = self._claims.jobs_claimed
-        started = time.monotonic()
-        await upkeep.vacuum_hot_tables(self._db)
-        return max(0.5, 20 * (time.monotonic() - started))  # At most a twentieth of the time.
-
     async def tidy(self) -> float:
         await upkeep.fold_tallies(self._db)
         await upkeep.forget_old_workers(self._db)
+        await upkeep.forget_old_stops(self._db)
         return 30
 
     async def _repeat(
-        self, chore: Callable[[], Awaitable[float]], wake: asyncio.Event | None = None
+        self,
+        chore: Callable[[], Awaitable[float]],
+        wake: asyncio.Event | None = None,
+        *,
+        leader_only: bool = False,
     ) -> None:
         wake = wake or asyncio.Event()
         failing = False
         while True:
+            if leader_only:
+                await self._leading.wait()
             wake.clear()
             try:
                 pause_s = await chore()

@@ -7,11 +7,12 @@ from urllib.parse import quote
 
 from aiohttp import web
 
-from app.storage.store import NotInStore, Stat, Store, StoreUnavailable
+from app.storage.store import NotInStore, Stat, Store, StoreUnavailable, Unreadable
 from app.web.http import ApiError
 from app.wire import SHA256_HEADER
 
 log = logging.getLogger("towline.web")
+_NAME_BYTES = 255  # What disks allow. A header has its limits too.
 # Whatever a file holds, a browser must not run it as a page of ours.
 _INERT = {
     "Content-Type": "application/octet-stream",
@@ -23,13 +24,22 @@ _INERT = {
 
 
 async def send_file(
-    request: web.Request, store: Store, key: str, name: str, sha256: str | None
+    request: web.Request,
+    store: Store,
+    key: str,
+    name: str,
+    sha256: str | None,
+    etag: str | None = None,
 ) -> web.StreamResponse:
     try:
         stat = await store.stat(key)
     except NotInStore:
         message = "the store no longer has this file; it was moved or deleted from outside Towline"
         raise ApiError(404, "not_in_store", message) from None
+    if etag not in (None, stat.etag):
+        raise ApiError(
+            409, "replaced", "this output was saved to a key that now holds another file"
+        )
     span = _range(request, stat)
     response = web.StreamResponse(headers=_INERT)
     response.headers.update({"ETag": stat.etag, "Content-Disposition": _attachment(name)})
@@ -41,16 +51,24 @@ async def send_file(
         response.set_status(206)
         response.headers["Content-Range"] = f"bytes {span[0]}-{span[-1]}/{stat.size}"
     response.content_length = len(span)
-    try:
-        await response.prepare(request)
-        if request.method != "HEAD":
-            async with contextlib.aclosing(store.read(key, span, stat.etag)) as pieces:
-                async for piece in pieces:
-                    await response.write(piece)
-    except (NotInStore, StoreUnavailable, ConnectionError) as error:
-        log.debug("a download was cut short: %r", error)
-        if request.transport:  # It is too late for a status. A short body says as much.
-            request.transport.abort()
+    wanted = range(0) if request.method == "HEAD" else span
+    async with contextlib.aclosing(store.read(key, wanted, stat.etag)) as pieces:
+        try:
+            first = await anext(pieces, b"")  # While an error can still have its status.
+        except NotInStore:
+            raise StoreUnavailable("the file is being replaced") from None
+        except Unreadable:
+            message = "the web's user may not read this file in STORAGE_DIR; change its permissions"
+            raise ApiError(403, "unreadable", message) from None
+        try:
+            await response.prepare(request)
+            await response.write(first)
+            async for piece in pieces:
+                await response.write(piece)
+        except (NotInStore, StoreUnavailable, ConnectionError) as error:
+            log.debug("a download was cut short: %r", error)
+            if request.transport:  # It is too late for a status. A short body says as much.
+                request.transport.abort()
     return response
 
 
@@ -70,6 +88,8 @@ def _range(request: web.Request, stat: Stat) -> range | None:
 
 def _attachment(name: str) -> str:
     last = re.split(r"[/\\]", name)[-1]
+    if len(last.encode()) > _NAME_BYTES:  # Its end has the extension.
+        last = last.encode()[: _NAME_BYTES - 64].decode(errors="ignore") + last[-16:]
     # Controls include those that reverse text, which can disguise an extension.
     safe = (
         re.sub(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]", "_", last).lstrip(". ") or "file"

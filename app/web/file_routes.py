@@ -12,7 +12,7 @@ from msgspec import Struct
 from app.errors import did_you_mean
 from app.keys import our_key
 from app.protocol import AttemptId
-from app.queue import attempts, files
+from app.queue import files
 from app.queue.database import Database
 from app.queue.files import Place
 from app.storage.store import Store
@@ -21,7 +21,7 @@ from app.web.gate import Route, TokenKind
 from app.web.http import ApiError, Shape, answer, body_chunks, invalid, read_text
 from app.web.job_files import file_id_of
 from app.web.uploads import Uploads
-from app.web.worker_routes import attempt_id, superseded
+from app.web.worker_routes import attempt_id, held_again, superseded
 from app.wire import FILE_ROLE, Checksum, File, FileName, JobFiles, NewUpload, Sha256
 
 _Locate = Callable[[web.Request], Awaitable[tuple[Place, str | None]]]
@@ -73,7 +73,7 @@ class FileRoutes:
         if not file:
             message = "there is no file with this id; unused uploads go after a day, and other "
             raise ApiError(404, "not_found", message + "files with their last job")
-        return await send_file(request, self.store, file.key, file.name, file.sha256)
+        return await send_file(request, self.store, file.key, file.name, file.sha256, file.etag)
 
     async def get_input(self, request: web.Request) -> web.StreamResponse:
         inputs = (await self._files_of(attempt_id(request))).inputs
@@ -131,7 +131,7 @@ class FileRoutes:
         return Place(attempt, role), (await self._files_of(attempt)).save_to.get(role)
 
     async def _files_of(self, attempt: AttemptId) -> JobFiles:
-        if job := await attempts.held(self.db, attempt):
+        if job := await held_again(self.db, attempt):
             return job.files
         raise superseded()
 

@@ -11,6 +11,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
 from app.limits import OverLimit, TooLarge
+from app.queue.attempts import MustDeclare
 from app.queue.database import UNAVAILABLE
 from app.settings import WebSettings
 from app.storage.store import StoreUnavailable, UnusableKey
@@ -119,6 +120,8 @@ def _as_api_error(request: web.Request, error: Exception) -> ApiError:
         return ApiError(413, "too_large", str(error))
     if isinstance(error, OverLimit):
         return ApiError(422, "too_deep", str(error))
+    if isinstance(error, MustDeclare):
+        return ApiError(409, "lease_lapsed", "send a heartbeat with what you hold, then claim")
     if isinstance(error, UnusableKey):
         return ApiError(422, "invalid", f"the key cannot be used: {error}")
     if isinstance(error, StoreUnavailable):

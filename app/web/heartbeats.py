@@ -6,7 +6,7 @@ import logging
 
 from app.jobs.registry import Registry
 from app.protocol import AttemptId, Heartbeat, Holdings
-from app.queue import attempts, workers
+from app.queue import attempts, losses, workers
 from app.queue.database import Database
 from app.tasks import wait_for
 from app.web.hints import Hints
@@ -21,7 +21,10 @@ def instance_for_name(worker: str) -> int:
 
 
 class Heartbeats:
-    def __init__(self, db: Database, registry: Registry, outcomes: Outcomes, hints: Hints) -> None:
+    def __init__(
+        self, db: Database, registry: Registry, outcomes: Outcomes, hints: Hints, lease_s: float
+    ) -> None:
+        self._lease_s = lease_s
         self._db, self._registry, self._outcomes, self._hints = db, registry, outcomes, hints
         self._parked: dict[asyncio.Event, str] = {}
         self._closing = False
@@ -39,12 +42,18 @@ class Heartbeats:
         if beat.claim_failed or beat.leaving:
             self._hints.send("dismiss", [str(instance)])
         try:
-            await workers.record_heartbeat(self._db, instance, beat)
-            if beat.holdings is None:
+            standing = await workers.record_heartbeat(self._db, instance, beat, self._lease_s)
+            if beat.holdings is None or standing.stopped:
                 return []
-            if beat.holdings.next_claim == 0:
+            if beat.holdings.next_claim == 0 and not (beat.predecessors or beat.wait):
                 self._welcome(beat)
             stop = await self._compare(instance, beat.holdings)
+            if standing.lapsed:
+                await workers.mark_declared(self._db, instance)
+            if beat.predecessors:
+                await self._bury(beat.predecessors)
+            if standing.silent_since:
+                await losses.hold_lost_jobs(self._db, standing.silent_since, self._lease_s / 2)
             if not stop and not self._closing:
                 await wait_for(woken, wait_s)
             return stop
@@ -66,10 +75,20 @@ class Heartbeats:
             and number < holdings.next_claim
             and number not in holdings.open_claims
         )
-        if not (gone := theirs - ours.keys()):
+        if gone := theirs - ours.keys():
+            gone -= await losses.give_back(self._db, gone, instance, holdings.next_claim)
+        if not gone:
             return []
         recorded = await attempts.recorded_outcomes(self._db, gone)
         return [attempt for attempt in gone if recorded.get(attempt) not in ("done", "failed")]
+
+    async def _bury(self, dead: list[int]) -> None:
+        """Frees the jobs that these instances had not finished, without waiting for their lease."""
+        await workers.mark_stopped(self._db, dead)
+        for instance in dead:
+            held = await attempts.attempts_of_worker(self._db, instance)
+            await self._outcomes.release(held, "the worker died")
+        await self._outcomes.confirm_stops([], dead)
 
     def _welcome(self, beat: Heartbeat) -> None:
         for name, fingerprint in beat.definitions.items():

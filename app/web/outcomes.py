@@ -1,12 +1,13 @@
 """Deciding what the end of an attempt means for its job, and recording it."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Literal
 
 from app.jobs.job_type import Options, retry_delay_s
 from app.jobs.registry import Registry
 from app.limits import excerpt
 from app.protocol import NULL, AttemptId, Report
-from app.queue import attempts
+from app.queue import attempts, losses
 from app.queue.attempts import Ending
 from app.queue.database import Database
 from app.storage.store import Store
@@ -15,16 +16,45 @@ from app.web.publishing import Unpublishable, publish_and_end
 
 
 class Outcomes:
-    def __init__(self, db: Database, store: Store, registry: Registry, hints: Hints) -> None:
+    def __init__(
+        self, db: Database, store: Store, registry: Registry, hints: Hints, lease_s: float
+    ) -> None:
         self._db, self._store, self._registry, self._hints = db, store, registry, hints
+        self._lease_s = lease_s
 
     async def record(self, reports: Sequence[Report]) -> list[AttemptId]:
         """Returns the attempts that were superseded. A repeated report is not among them."""
+        if not (missed := await self._record(reports)):
+            return []
+        late = {
+            (one.job_id, one.token): one for one in reports if (one.job_id, one.token) in missed
+        }
+        if back := await losses.give_back(self._db, missed):
+            missed = missed - back | await self._record([late[attempt] for attempt in back])
+        await self.confirm_stops(missed)
+        recorded = await attempts.recorded_outcomes(self._db, missed)
+        return sorted(one for one in missed if recorded.get(one, "returned") != late[one].outcome)
+
+    async def put_back(self, unstarted: Iterable[AttemptId]) -> None:
+        """Queues jobs again as if they had never been claimed."""
+        await self._end([(job_id, token, "returned", None, None, 0) for job_id, token in unstarted])
+
+    async def release(self, lost: Iterable[AttemptId], reason: str) -> None:
+        """Takes the jobs of a worker that has vanished, with a line in their history."""
+        await self._release("lost", dict.fromkeys(lost, reason))
+
+    async def confirm_stops(self, ended: Collection[AttemptId], dead: Collection[int] = ()) -> None:
+        if await losses.confirm_stops(self._db, ended, dead):
+            self._hints.send("scheduled")
+
+    async def _record(self, reports: Sequence[Report]) -> set[AttemptId]:
+        """Returns the attempts that did not hold their jobs."""
         delays = await self._retry_delays(
             [report.job_id for report in reports if report.outcome == "failed" and not report.fatal]
         )
         endings: list[Ending] = []
         to_publish: list[Ending] = []
+        interrupted: dict[AttemptId, str | None] = {}
         for report in reports:
             job_id, token, outcome = report.job_id, report.token, report.outcome
             if outcome == "done":
@@ -35,28 +65,14 @@ class Outcomes:
                 error = excerpt(report.error or "the worker gave no reason")
                 delay_s = None if report.fatal else delays.get(job_id)
                 endings.append((job_id, token, outcome, None, error, delay_s))
-            else:
+            elif outcome == "returned":
                 endings.append((job_id, token, outcome, None, None, 0))
-        too_late = await self._end(endings)
+            else:
+                interrupted[job_id, token] = excerpt(report.error) if report.error else None
+        missed = await self._end(endings) | await self._release("interrupted", interrupted)
         for one in to_publish:
-            too_late += await self._publish(one)
-        missed = {one[:2]: one[2] for one in too_late}
-        if not missed:
-            return []
-        recorded = await attempts.recorded_outcomes(self._db, missed)
-        return [
-            attempt
-            for attempt, outcome in missed.items()
-            if recorded.get(attempt, "returned") != outcome
-        ]
-
-    async def put_back(self, unstarted: Iterable[AttemptId]) -> None:
-        """Queues jobs again as if they had never been claimed."""
-        await self._end([(job_id, token, "returned", None, None, 0) for job_id, token in unstarted])
-
-    async def release(self, lost: Iterable[AttemptId], reason: str) -> None:
-        """Queues the jobs of a worker that has vanished, unspent, with a line in their history."""
-        await self._end([(job_id, token, "lost", None, reason, 0) for job_id, token in lost])
+            missed |= await self._publish(one)
+        return missed
 
     async def _retry_delays(self, job_ids: list[int]) -> dict[int, float]:
         """For those of these failed jobs that have attempts left."""
@@ -70,21 +86,33 @@ class Outcomes:
                 delays[job_id] = retry_delay_s(options, max(job["attempts"], 1))
         return delays
 
-    async def _publish(self, ending: Ending) -> list[Ending]:
+    async def _publish(self, ending: Ending) -> set[AttemptId]:
         try:
             ended = await publish_and_end(self._db, self._store, ending)
         except Unpublishable as error:
             failure = Report(*ending[:2], "failed", error=str(error), fatal=error.fatal)
-            return [ending] if await self.record([failure]) else []
+            return await self._record([failure])
         self._hints.send("ended")
-        return ended.missed
+        return {one[:2] for one in ended.missed}
 
-    async def _end(self, endings: list[Ending]) -> list[Ending]:
+    async def _release(
+        self, how: Literal["lost", "interrupted"], reasons: Mapping[AttemptId, str | None]
+    ) -> set[AttemptId]:
+        if not reasons:
+            return set()
+        released = await losses.release(self._db, how, reasons, disk_pause_s=self._lease_s)
+        self._hints.send("ready", released.ready_types)
+        self._hints.send("ended")
+        self._hints.send("scheduled")
+        self._hints.send("stop", map(str, released.instances))  # One that is there says so at once.
+        return set(released.missed)
+
+    async def _end(self, endings: list[Ending]) -> set[AttemptId]:
         if not endings:
-            return []
+            return set()
         ended = await attempts.end_attempts(self._db, endings)
         self._hints.send("ready", ended.ready_types)
         self._hints.send("ended")
         if any(ending[5] for ending in endings):
             self._hints.send("scheduled")
-        return ended.missed
+        return {one[:2] for one in ended.missed}

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable
 from datetime import UTC, datetime
 
 from app.jobs.registry import Registry
-from app.queue import jobs, pauses, workers
+from app.queue import jobs, losses, pauses, workers
 from app.queue.database import Database
 from app.wire import JobSummary, Pause, Stats, WorkerInfo
 
@@ -24,23 +24,32 @@ class Overview:
     async def say_why_waiting(self, shown: Iterable[JobSummary]) -> None:
         if queued := [job for job in shown if job.status == "queued"]:
             paused, known = set(await pauses.paused(self._db)), await self._workers()
+            timed = [job.id for job in queued if job.run_at]
+            stopping = await losses.still_stopping(self._db, timed) if timed else set()
             for job in queued:
-                job.waiting_for = _waiting_for(job, paused, known)
+                job.waiting_for = _waiting_for(job, paused, known, job.id in stopping)
 
     async def _workers(self) -> list[WorkerInfo]:
         return await workers.known(self._db, self._lease_s, self._fingerprints)
 
 
 def _waiting_for(
-    job: JobSummary, paused: Collection[tuple[str, str | None]], known: list[WorkerInfo]
+    job: JobSummary,
+    paused: Collection[tuple[str, str | None]],
+    known: list[WorkerInfo],
+    stopping: bool,
 ) -> str:
     for scope, name in (("type", job.type), ("queue", job.queue), ("group", job.group)):
         if (scope, name) in paused:
             return f'the {scope} "{name}" is paused'
+    if job.run_at and stopping:
+        return f"its cancelled run to stop, which will be by {_in_words(job.run_at)}"
     if job.run_at:
         return f"its {'retry' if job.attempts else 'time'}, at {_in_words(job.run_at)}"
     able = [w for w in known if job.type in w.types and (w.queues is None or job.queue in w.queues)]
-    if any(worker.online for worker in able):
+    if online := [worker for worker in able if worker.online]:
+        if all(worker.not_claiming for worker in online):
+            return f"{online[0].name}, which takes no jobs while {online[0].not_claiming}"
         return "a free slot: the workers that run it are busy"
     reason = f'no online worker runs {job.type} from the queue "{job.queue}"'
     if able:

@@ -123,7 +123,7 @@ class ProducerRoutes:
 
     async def retry(self, request: web.Request) -> web.Response:
         job_id = _job_id(request)
-        if not (types := await jobs.retry(self.db, job_id)):
+        if (types := await jobs.retry(self.db, job_id)) is None:
             status = await self._status(job_id)
             message = f"job {job_id} is {status}; only a failed or cancelled job can be retried"
             raise ApiError(409, "not_retriable", message)

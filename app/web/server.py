@@ -54,10 +54,11 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
         open_store(settings) as store,
     ):
         limits, lease_s = settings.limits, settings.lease_seconds
+        cluster = await upkeep.cluster_id(db)
         hints = Hints(db)
         claims = Claims(db, hints, max_bytes=limits.payload_bytes)
-        outcomes = Outcomes(db, store, registry, hints)
-        heartbeats = Heartbeats(db, registry, outcomes, hints)
+        outcomes = Outcomes(db, store, registry, hints, lease_s)
+        heartbeats = Heartbeats(db, registry, outcomes, hints, lease_s)
         endings = Endings(db, hints)
         chores = Chores(db, claims, outcomes, Retention(db, store, settings), hints, lease_s)
         intake, overview = Intake(db, claims, hints), Overview(db, registry, lease_s)
@@ -67,7 +68,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
                 db, registry, limits, checks, intake, endings, overview, hints
             ).routes(),
             *WorkerRoutes(
-                db, registry, limits, lease_s, claims, outcomes, heartbeats, hints
+                db, registry, limits, lease_s, claims, outcomes, heartbeats, hints, cluster
             ).routes(),
             *FileRoutes(db, store, Uploads(db, store, limits)).routes(),
             *_health_routes(db),
@@ -91,6 +92,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             _listening(application, settings, tls) as address,
         ):
             yield address
+        await chores.step_down()
 
 
 @contextlib.asynccontextmanager

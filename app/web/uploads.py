@@ -141,7 +141,7 @@ class Uploads:
     async def _publish_ours(self, file: FileRow) -> File:
         if file.ours and file.upload:
             await self._store.publish(staged(file))
-            await files.mark_published(self._db, [file.id])
+            await files.mark_published(self._db, {file.id: None})
             await self._store.tidy(staged(file))
         return file.shown()
 

@@ -1,10 +1,12 @@
 """The routes under /worker. The single-job ones are adapters over the batch protocol."""
 
+import contextlib
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Annotated
+from typing import Annotated, TypeVar
 
+import msgspec
 from aiohttp import web
 from msgspec import Meta, Raw, Struct
 
@@ -23,9 +25,11 @@ from app.protocol import (
     Report,
     ReportAnswer,
     ReportRequest,
+    Start,
+    StartAnswer,
     Wait,
 )
-from app.queue import attempts, files
+from app.queue import attempts, files, losses
 from app.queue.attempts import Claim, Held
 from app.queue.database import Database
 from app.web.claims import Claims
@@ -37,9 +41,14 @@ from app.web.new_jobs import unknown_type
 from app.web.outcomes import Outcomes
 from app.wire import MAX_WAIT_S, JobFiles, Name, Progress
 
+T = TypeVar("T")
 SINGLE_JOB_GRACE_S = 60
 _ATTEMPT_ID = re.compile(r"([0-9]{1,18})-([0-7][0-9a-f]{15})")
 _Names = Annotated[list[Name] | None, Meta(description='a list of names such as ["a", "b"]')]
+
+
+class _Versioned(Struct):
+    protocol: int
 
 
 class _SingleClaim(Struct, forbid_unknown_fields=True):
@@ -62,6 +71,7 @@ _CLAIM, _REPORTS, _HEARTBEAT = Shape(ClaimRequest), Shape(ReportRequest), Shape(
 _SINGLE_CLAIM, _RESULT, _FAILURE = Shape(_SingleClaim), Shape(_Result), Shape(_Failure)
 _PROGRESS_BATCH, _PROGRESS = Shape(ProgressRequest), Shape(Progress)
 _DISMISSAL = Shape(Dismissal)
+_START = Shape(Start)
 
 
 @dataclass
@@ -74,11 +84,20 @@ class WorkerRoutes:
     outcomes: Outcomes
     heartbeats: Heartbeats
     hints: Hints
+    cluster: str
+
+    def __post_init__(self) -> None:
+        options = {name: job_type.options for name, job_type in self.registry.items()}
+        self._once = {name for name, one in options.items() if not one.rerun}
+        self._beyond_oldest = self._once | {
+            n for n, one in options.items() if one.inputs or one.outputs
+        }
 
     def routes(self) -> list[Route]:
         handlers = {
             "/worker/claims": self.claim_batch,
             "/worker/dismiss": self.dismiss,
+            "/worker/start": self.start,
             "/worker/reports": self.report_batch,
             "/worker/heartbeat": self.heartbeat,
             "/worker/progress": self.progress_batch,
@@ -90,8 +109,9 @@ class WorkerRoutes:
         return [Route("POST", path, call, ("WORKER_TOKEN",)) for path, call in handlers.items()]
 
     async def claim_batch(self, request: web.Request) -> web.StreamResponse:
-        ask = _CLAIM.of_json(await read_text(request))
-        _check_version(ask.protocol)
+        ask = _versioned(_CLAIM, await read_text(request))
+        if ask.protocol < protocol.VERSION:
+            ask.costs = {k: v for k, v in ask.costs.items() if k not in self._beyond_oldest}
         claim = Claim(
             ask.worker,
             ask.instance,
@@ -102,18 +122,29 @@ class WorkerRoutes:
             protocol.MAX_CLAIM_JOBS,
         )
         late = LateAnswer(request)
-        return await late.of(self._take(request, claim, ask.wait, late.send_headers))
+        jobs = self._take(request, claim, ask.wait, late.send_headers)
+        return await late.of(jobs if ask.protocol == protocol.VERSION else self._no_files(jobs))
+
+    async def _no_files(self, taking: Awaitable[list[ClaimedJob]]) -> list[ClaimedJob]:
+        """An older worker would run such a job without its files, and call it done."""
+        jobs, error = await taking, "the worker that took it is too old for files; upgrade it"
+        if refused := [Report(j.job_id, j.token, "failed", error=error) for j in jobs if j.files]:
+            await self.outcomes.record(refused)
+        return [job for job in jobs if not job.files]
+
+    async def start(self, request: web.Request) -> web.Response:
+        ask = _versioned(_START, await read_text(request))
+        held = await losses.begin(self.db, ask.attempt, alone=ask.alone, once=ask.once)
+        return answer(StartAnswer(held))
 
     async def dismiss(self, request: web.Request) -> web.Response:
-        ask = _DISMISSAL.of_json(await read_text(request))
-        _check_version(ask.protocol)
+        ask = _versioned(_DISMISSAL, await read_text(request))
         self.hints.send("dismiss", [str(ask.instance)])
         return answer({"ok": True})
 
     async def report_batch(self, request: web.Request) -> web.Response:
         max_bytes = max(self.limits.batch_bytes, self.limits.payload_bytes + ENVELOPE_BYTES)
-        batch = _REPORTS.of_json(await read_text(request, max_bytes, "MAX_BATCH_BYTES"))
-        _check_version(batch.protocol)
+        batch = _versioned(_REPORTS, await read_text(request, max_bytes, "MAX_BATCH_BYTES"))
         for report in batch.reports:
             if report.result is not NULL:
                 try:
@@ -123,14 +154,12 @@ class WorkerRoutes:
         return answer(ReportAnswer(await self.outcomes.record(batch.reports)))
 
     async def heartbeat(self, request: web.Request) -> web.Response:
-        beat = _HEARTBEAT.of_json(await read_text(request, protocol.MAX_HEARTBEAT_BYTES))
-        _check_version(beat.protocol)
+        beat = _versioned(_HEARTBEAT, await read_text(request, protocol.MAX_HEARTBEAT_BYTES))
         stop = await self.heartbeats.answer(beat, min(beat.wait, MAX_WAIT_S, self.lease_s / 3))
-        return answer(HeartbeatAnswer(stop, self.lease_s, self.limits))
+        return answer(HeartbeatAnswer(stop, self.lease_s, self.limits, self.cluster))
 
     async def progress_batch(self, request: web.Request) -> web.Response:
-        batch = _PROGRESS_BATCH.of_json(await read_text(request, protocol.MAX_HEARTBEAT_BYTES))
-        _check_version(batch.protocol)
+        batch = _versioned(_PROGRESS_BATCH, await read_text(request, protocol.MAX_HEARTBEAT_BYTES))
         return await self._record_progress(dict(batch.updates))
 
     async def claim_one(self, request: web.Request) -> web.Response:
@@ -152,13 +181,15 @@ class WorkerRoutes:
             grace_s=SINGLE_JOB_GRACE_S,
         )
         jobs = await self._take(request, claim, ask.wait or 0)
+        if jobs and jobs[0].once:
+            await losses.begin(self.db, (jobs[0].job_id, jobs[0].token), alone=False, once=True)
         return answer({"job": _single_job(jobs[0]) if jobs else None})
 
     async def report_result(self, request: web.Request) -> web.Response:
         result = _RESULT.of_json(await self._read_report(request)).result
         self.limits.check(result, "result")
         report = Report(*attempt_id(request), "done", result)
-        if job := await attempts.held(self.db, attempt_id(request)):
+        if job := await held_again(self.db, attempt_id(request)):
             await self._check_outputs(attempt_id(request), job)
             report.publish = bool(job.files.save_to)
         return await self._report_one(report)
@@ -205,6 +236,9 @@ class WorkerRoutes:
         if jobs and poller_gone():
             await self.outcomes.put_back((job.job_id, job.token) for job in jobs)
             return []
+        if self._once:
+            for job in jobs:
+                job.once = job.type in self._once
         return jobs
 
     async def _read_report(self, request: web.Request) -> str:
@@ -217,13 +251,32 @@ class WorkerRoutes:
         return answer({"ok": True})
 
 
+async def held_again(db: Database, attempt: AttemptId) -> Held | None:
+    """The attempt's job, which it gets back if it was lost and nobody has run it since."""
+    if not (job := await attempts.held(db, attempt)) and await losses.give_back(db, [attempt]):
+        return await attempts.held(db, attempt)
+    return job
+
+
 def superseded() -> ApiError:
     message = "this claim no longer holds its job, so nothing was done; claim the next"
     return ApiError(409, "superseded", message)
 
 
+def _versioned(shape: Shape[T], text: str) -> T:
+    """Another version's request may have another shape, and should still be told the cause."""
+    try:
+        request = shape.of_json(text)
+    except ApiError:
+        with contextlib.suppress(msgspec.DecodeError, RecursionError):
+            _check_version(msgspec.json.decode(text, type=_Versioned).protocol)
+        raise
+    _check_version(getattr(request, "protocol"))  # noqa: B009
+    return request
+
+
 def _check_version(version: int) -> None:
-    if version != protocol.VERSION:
+    if not protocol.OLDEST_VERSION <= version <= protocol.VERSION:
         older = "worker" if version < protocol.VERSION else "web"
         message = (
             f"the worker speaks protocol {version} and the web {protocol.VERSION}; "
@@ -233,7 +286,8 @@ def _check_version(version: int) -> None:
 
 
 def _single_job(job: ClaimedJob) -> dict[str, object]:
-    shown = {name: getattr(job, name) for name in job.__struct_fields__ if name != "token"}
+    fields = ("job_id", "type", "attempt", "timeout", "queue", "group", "payload")
+    shown = {name: getattr(job, name) for name in fields}
     given = job.files or JobFiles()
     shown |= {"files": given.inputs, "save_to": given.save_to}
     return {"id": protocol.attempt_path(job.job_id, job.token), **shown}

@@ -32,12 +32,14 @@ class Claimer:
         instance: int,
         link: Link,
         slots: Slots,
-        backed_up: Callable[[], bool],
-        on_closed: Callable[[bool], None],
+        backed_up: Callable[[], object],
     ) -> None:
-        """`on_closed` is told, of a claim that brought or may have lost jobs, whether it failed."""
         self._settings, self._instance, self._link, self._slots = settings, instance, link, slots
-        self._backed_up, self._on_closed = backed_up, on_closed
+        self._backed_up = backed_up
+        self.in_doubt = (
+            False  # A claim has failed, so there are no more until a heartbeat is heard.
+        )
+        self.failed, self.brought_jobs = asyncio.Event(), asyncio.Event()  # For the heartbeat.
         self.wait_s = 0.0
         self.next_number = 0
         self.open: dict[int, OpenClaim] = {}  # By number.
@@ -78,32 +80,33 @@ class Claimer:
     def _is_parked(self) -> bool:
         return bool(self.open) and not self._backlog
 
-    def _unoffered(self) -> dict[str, int]:
-        """The types with a `concurrency` that have room. Only one claim at a time offers each."""
-        return {
-            name: left
-            for name, left in self._slots.allowances().items()
-            if left > 0 and not any(name in claim.types for claim in self.open.values())
-        }
+    def _is_offered(self, name: str) -> bool:
+        return any(name in claim.types for claim in self.open.values())
+
+    def _could_offer_more(self) -> bool:
+        left = self._slots.allowances()
+        return any(left.get(one, 1) > 0 and not self._is_offered(one) for one in self._slots.types)
 
     def _next_ask(self) -> tuple[dict[str, float], float] | None:
         """The costs and the budget to claim with now, if anything is to be claimed."""
-        if self._backing_off or self._backed_up() or self._is_parked:
+        if self._backing_off or self.in_doubt or self._is_parked:
+            return None
+        if self._slots.runs_one_alone or self._backed_up():
             return None
         costs = self._slots.costs()
         if not (budget := self._budget(costs)):
             return None
-        unoffered = self._unoffered()
-        for name in self._slots.caps:
-            if name in unoffered:  # Priced so that the budget buys no more than are allowed.
-                costs[name] = max(costs[name], budget / unoffered[name] * 1.000001)
+        for name, left in self._slots.allowances().items():
+            # One claim at a time offers it, priced so that the budget buys no more than are left.
+            if left > 0 and not self._is_offered(name):
+                costs[name] = max(costs[name], budget / left * 1.000001)
             else:
                 del costs[name]
         return (costs, budget) if costs else None
 
     async def _wait_for_change(self) -> None:
         self._slots.changed.clear()
-        if self._is_parked and self._unoffered():
+        if self._is_parked and self._could_offer_more():
             with contextlib.suppress(LinkDown):
                 dismissal = Dismissal(protocol.VERSION, self._instance)
                 await self._link.post("/worker/dismiss", dismissal, dict, ANSWER_WITHIN_S)
@@ -138,11 +141,14 @@ class Claimer:
         sent_at = time.monotonic()
         self.open[number] = OpenClaim(budget, sent_at + wait_s + self.wait_s / 4, costs.keys())
         try:
+            # Soon after a parked claim's time, since the answer that is lost may have had jobs.
+            slack_s = min(max(wait_s / 4, 2), ANSWER_WITHIN_S) if wait_s else ANSWER_WITHIN_S
             jobs = await self._link.post(
-                "/worker/claims", request, list[ClaimedJob], wait_s + ANSWER_WITHIN_S
+                "/worker/claims", request, list[ClaimedJob], wait_s + slack_s
             )
         except BaseException:
-            self._on_closed(True)
+            self.in_doubt = True
+            self.failed.set()
             raise
         finally:
             del self.open[number]
@@ -154,4 +160,4 @@ class Claimer:
         self._backlog = spent > budget - _LEAST_ROOM or len(jobs) == protocol.MAX_CLAIM_JOBS
         if jobs:
             self._last_cost = spent / len(jobs)
-            self._on_closed(False)
+            self.brought_jobs.set()

@@ -18,10 +18,7 @@ class LinkDown(Exception):
 
     def __init__(self, cause: Exception) -> None:
         super().__init__(str(cause) or type(cause).__name__)
-        # The same body would be refused again.
-        self.body_refused = isinstance(cause, Refused) and (
-            cause.status == 413 or cause.code in ("bad_json", "invalid", "too_deep")
-        )
+        self.refusal = cause if isinstance(cause, Refused) else None
 
 
 class Link:
@@ -30,7 +27,7 @@ class Link:
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._ever_answered = False
-        self._down = False
+        self.is_down = False
 
     async def post(self, path: str, body: object, answer: type[T], silence_s: float) -> T:
         try:
@@ -43,13 +40,15 @@ class Link:
                     f"the web refused this worker: {cause}. Check WEB_API_BASE and WORKER_TOKEN"
                 ) from None
             error = LinkDown(cause)
-            if not self._down:
+            if error.refusal and error.refusal.code in ("lease_lapsed", "store_unavailable"):
+                raise error from cause
+            if not self.is_down:
                 log.warning("no answer from %s, still trying: %s", self._transport.base_url, error)
-            self._down = True
+            self.is_down = True
             raise error from cause
-        if self._down:
+        if self.is_down:
             log.info("the web answers again")
-        self._ever_answered, self._down = True, False
+        self._ever_answered, self.is_down = True, False
         return decoded
 
 

@@ -3,7 +3,16 @@ import random
 
 from test_claim import add, row, take
 
-from app.queue import attempts, jobs, upkeep
+from app.queue import attempts, jobs, losses, upkeep
+
+
+async def end(db, claimed, outcome):
+    """The ids of the jobs that these attempts no longer held."""
+    if outcome == "lost":
+        released = await losses.release(db, "lost", {(j.job_id, j.token): "" for j in claimed})
+        return {job_id for job_id, _ in released.missed}
+    ended = await attempts.end_attempts(db, [ending(job, outcome) for job in claimed])
+    return {one[0] for one in ended.missed}
 
 
 def ending(job, outcome):
@@ -15,24 +24,22 @@ def ending(job, outcome):
 async def test_a_finished_job_never_reopens_when_completion_races_release(db, sql):
     shuffle = random.Random(1).sample
     await add(db, *[row()] * 3000)
-    winners, losses = [], 0
+    winners, lost = [], 0
 
     async def race():
-        nonlocal losses
+        nonlocal lost
         while claimed := await take(db, 3):
             sides = shuffle(["done", "lost"], 2)
-            ended = await asyncio.gather(
-                *(attempts.end_attempts(db, [ending(job, s) for job in claimed]) for s in sides)
-            )
-            missed = {s: {e[0] for e in one.missed} for s, one in zip(sides, ended, strict=True)}
+            ended = await asyncio.gather(*(end(db, claimed, side) for side in sides))
+            missed = dict(zip(sides, ended, strict=True))
             for job in claimed:
                 assert (job.job_id in missed["done"]) != (job.job_id in missed["lost"])
                 if job.job_id in missed["lost"]:
                     winners.append((job.job_id, str(job.token)))
-            losses += len(missed["done"])
+            lost += len(missed["done"])
 
     await asyncio.gather(race(), race(), race())
-    assert losses > 500
+    assert lost > 500
     finished = await sql.fetch("SELECT job_id, result FROM towline.finished ORDER BY job_id")
     assert list(map(tuple, finished)) == sorted(winners)
     assert await jobs.counts(db) == dict(queued=0, running=0, done=3000, failed=0, cancelled=0)  # noqa: C408
@@ -60,7 +67,7 @@ async def test_cancel_catches_a_job_that_is_moving_between_tables(db):
 async def test_an_old_and_a_new_attempt_of_one_job_in_one_batch(db):
     (job_id,) = await add(db, row())
     (old,) = await take(db)
-    await attempts.end_attempts(db, [ending(old, "lost")])
+    await end(db, [old], "lost")
     (new,) = await take(db)
     ended = await attempts.end_attempts(db, [ending(old, "done"), ending(new, "done")])
     assert ended.missed == [ending(old, "done")]

@@ -85,3 +85,20 @@ async def test_an_attempt_cannot_lose_its_job_while_it_saves_to_a_key(start_web,
         assert (await web.client.get(job["job_id"])).status == "running"
         go_on.set()
         assert ((await result).status, (await cancel).status) == (200, 409)
+
+
+async def test_no_key_is_replaced_when_another_of_the_jobs_keys_is_unusable(start_web, state_dir):
+    out = state_dir / "files/out"
+    (out / "folder").mkdir(parents=True)
+    (out / "kept").write_text("older")
+    (out / "kept").chmod(0o600)
+    (state_dir / "jobs.toml").write_text('[jobs."file.foreign"]')
+    async with start_web(storage_prefixes="out", app_jobs=state_dir / "jobs.toml") as web:
+        for second, status, content in [("folder", "failed", "older"), ("new", "done", "made")]:
+            job = await claimed(web, save_to={"a": "out/kept", "b": f"out/{second}"})
+            for role in "ab":
+                await web.put(f"/worker/{job['id']}/files/{role}", b"made")
+            await web.post(f"/worker/{job['id']}/result", {})
+            assert (await web.client.get(job["job_id"])).status == status
+            assert (out / "kept").read_text() == content
+    assert (out / "kept").stat().st_mode & 0o777 == 0o600

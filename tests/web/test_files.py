@@ -9,7 +9,7 @@ from urllib.parse import quote, unquote
 import pytest
 from support import http, needs, run, until
 
-from app.client import NewJob, Refused, StoreKey, TransferError
+from app.client import NewJob, Refused, StoreKey
 from app.limits import MIB
 
 LARGE = random.Random(2).randbytes(20 * MIB)
@@ -84,6 +84,7 @@ async def test_a_php_script_is_a_handler(both, tmp_path):
         ("..", "0-source", "file"),
         ("C:\\scans\\a.tar.gz", "0-source.tar.gz", "a.tar.gz"),
         ('a";b\r\nSet-Cookie: c=d.html', "0-source.html", 'a";b__Set-Cookie: c=d.html'),
+        ("ก" * 990 + ".pdf", "0-source.pdf", "ก" * (63 + 12) + ".pdf"),
         ("%d[0].p$(id)", "0-source", "%d[0].p$(id)"),
     ],
 )
@@ -131,7 +132,7 @@ async def test_keys_in_the_store_are_read_and_written(both, disk, tmp_path):
         assert disk.get("out/7/copy.bin") == LARGE
         assert (await client.download(job.files["copy"].id, tmp_path / "a")).read_bytes() == LARGE
         disk.put("out/7/copy.bin", b"its owner has changed it")
-        with pytest.raises(TransferError, match="SHA-256"):
+        with pytest.raises(Refused, match="409 replaced"):
             await client.download(job.files["copy"].id, tmp_path / "b")
     assert [path.name for path in tmp_path.iterdir()] == ["a"]
     assert (disk.stored(), disk.unfinished()) == ({"docs/ใบ 7+.bin", "out/7/copy.bin"}, 0)

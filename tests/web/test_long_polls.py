@@ -138,7 +138,7 @@ async def test_parked_claims_hold_no_connection_and_wake_only_as_needed(start_we
         await until(lambda: len(looks) >= 50)
         await asyncio.sleep(0.5)  # Some look again, woken by the listener's first connection.
         busy = "SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()"
-        assert await sql.fetchval(busy) <= 18  # The pools, the listener and ours.
+        assert await sql.fetchval(busy) <= 22  # The pools, the listener, the ping and ours.
         looks.clear()
         await web.client.enqueue_many([NewJob("external")] * 3)
         served = []

@@ -108,16 +108,23 @@ async def test_a_heartbeat_that_crosses_an_answer_in_flight_releases_nothing(sta
             assert (await web.client.get(job_id)).status == status
 
 
-async def test_a_result_that_a_proxy_refuses_fails_alone(start_web):
+async def test_a_result_that_a_proxy_refuses_waits_alone_and_says_why(start_web):
+    limit = 10_000
+
     async def small_bodies_only(path, body, forward):
-        return await forward() if len(body) < 10_000 else aiohttp.web.Response(status=413)
+        return await forward() if len(body) < limit else aiohttp.web.Response(status=413)
 
     async with start_web() as web, relay(web.url, small_bodies_only) as url:
         ids = await web.client.enqueue_many(NewJob("echo", "x" * n) for n in (1, 20_000, 2))
+
+        async def why():
+            return (await web.client.get(ids[1])).progress
+
         async with working(url):
-            jobs = [await web.client.wait(job_id, timeout=10) for job_id in ids]
-    assert [job.status for job in jobs] == ["done", "failed", "done"]
-    assert "client_max_body_size" in jobs[1].error
+            assert [(await web.client.wait(n, timeout=10)).status for n in ids[::2]] == ["done"] * 2
+            assert "client_max_body_size" in (await until(why)).message
+            limit = 100_000
+            assert outcomes(await web.client.wait(ids[1], timeout=20)) == ["done"]
 
 
 async def test_a_wrong_token_stops_the_start(start_web):
@@ -189,7 +196,7 @@ async def test_a_report_that_cannot_get_through_holds_up_no_other(start_web):
         assert [(await web.client.wait(n, timeout=20)).status for n in ids[1:]] == ["done"] * 9
         assert (await web.client.get(ids[0])).status == "running"  # Kept, not made a failure.
         await web.client.cancel(ids[0])
-        await until(worker._holds_nothing)
+        await until(lambda: worker._heart.holds_nothing)
 
 
 async def test_an_upload_that_nobody_reads_has_a_deadline(monkeypatch):

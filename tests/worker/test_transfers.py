@@ -6,6 +6,7 @@ import hashlib
 import itertools
 import random
 import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,8 @@ from app import transfer
 from app.client import Client, NewJob, StoreKey
 from app.limits import MIB
 from app.storage import s3
+from app.storage.local import LocalStore
+from app.web import publishing
 
 LARGE = random.Random(3).randbytes(48 * MIB)
 SHA256 = hashlib.sha256(LARGE).hexdigest()
@@ -244,3 +247,71 @@ async def test_transfers_overlap_with_computing_and_are_outside_the_timeout(over
     gaps = [later[0] - earlier[1] for earlier, later in itertools.pairwise(runs)]
     # The first job shows how long they take. In turn, each gap would be a second or more.
     assert min(gaps) >= 0 and sum(gaps[1:]) < 1
+
+
+@pytest.mark.parametrize("disk", ["s3"], indirect=True)
+async def test_a_store_out_of_reach_holds_up_no_job_that_has_no_files(over_a_wire):
+    async def dead(direction, data):
+        raise ConnectionError
+
+    async with over_a_wire({"worker_concurrency": 2}) as (web, link):
+        link.meddle = dead
+        files = {"source": (await web.client.upload(b"content")).id}
+        ids = await web.client.enqueue_many([NewJob("file.copy", files=files)] * 20)
+        assert (await run(web.client, "noop")).status == "done"
+        assert (await web.client.stats()).jobs["running"] <= 4
+        link.meddle = None
+        jobs = [await web.client.wait(job_id, timeout=10) for job_id in ids]
+    assert {(job.status, len(job.history)) for job in jobs} == {("done", 1)}
+
+
+async def test_a_bucket_that_keeps_refusing_an_input_fails_the_job(both, bucket, monkeypatch):
+    sign = s3.S3Store.sign_read
+
+    async def wrongly(store, key):
+        return (await sign(store, key)).replace("Expires=300", "Expires=301")
+
+    monkeypatch.setattr(s3.S3Store, "sign_read", wrongly)
+    async with both(**bucket.settings) as client:
+        job = await run(client, "file.copy", files={"source": (await client.upload(b"x")).id})
+    assert job.status == "failed" and "keeps refusing the file: SignatureDoesNotMatch" in job.error
+
+
+async def test_a_slow_save_to_a_key_holds_up_no_other_result_and_says_why(both, monkeypatch):
+    monkeypatch.setattr(publishing, "WITHIN_S", 2)
+    stalled, mended, publish = asyncio.Event(), asyncio.Event(), LocalStore.publish
+
+    async def slowly(store, staged):
+        if staged.key == "out/a":
+            stalled.set()
+            await mended.wait()
+        await publish(store, staged)
+
+    monkeypatch.setattr(LocalStore, "publish", slowly)
+    async with both(storage_prefixes="out") as client:
+        files = {"source": (await client.upload(b"x")).id}
+        job_id = await client.enqueue("file.copy", files=files, save_to={"copy": "out/a"})
+        await stalled.wait()
+        assert (await client.wait(await client.enqueue("noop"), timeout=1.5)).status == "done"
+
+        async def says_why():
+            progress = (await client.get(job_id)).progress
+            return progress and "took over 2 s" in progress.message
+
+        await until(says_why)
+        mended.set()
+        assert (await client.wait(job_id, timeout=10)).files["copy"].key == "out/a"
+
+
+async def test_handlers_threads_do_not_starve_transfers(both):
+    release = threading.Event()
+    loop = asyncio.get_running_loop()
+    async with both() as client:
+        hogs = [loop.run_in_executor(None, release.wait) for _ in range(40)]
+        try:
+            async with asyncio.timeout(10):
+                files = {"source": (await client.upload(b"x")).id}
+                assert (await run(client, "file.copy", files=files)).status == "done"
+        finally:
+            release.set()
+            await asyncio.gather(*hogs)

@@ -1,7 +1,45 @@
--- Files, progress and retention. schema.sql explains them.
+-- Files, progress, retention, and what outages need. schema.sql explains them.
 
 ALTER TABLE towline.jobs ADD files text;
-ALTER TABLE towline.running ADD progress text;
+ALTER TABLE towline.ready ADD was_lost boolean;
+ALTER TABLE towline.running ADD progress text, ADD alone boolean, ADD exclusive_until timestamptz;
+ALTER TABLE towline.past_attempts
+    ADD instance bigint, ADD alone boolean, ADD exclusive_until timestamptz,
+    ADD forgiven boolean NOT NULL DEFAULT false;
+ALTER TABLE towline.workers ADD lapsed boolean NOT NULL DEFAULT false, ADD not_claiming text;
+
+CREATE INDEX past_attempts_lost ON towline.past_attempts (finished_at) WHERE outcome = 'lost';
+
+CREATE TABLE towline.stopping (
+    job_id bigint PRIMARY KEY,
+    token bigint NOT NULL,
+    instance bigint NOT NULL,
+    until timestamptz NOT NULL
+);
+
+CREATE TABLE towline.cluster (
+    id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
+    leader bigint,
+    leads_until timestamptz NOT NULL DEFAULT now()
+);
+
+INSERT INTO towline.cluster DEFAULT VALUES;
+
+ALTER TABLE towline.ready SET (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000,
+    autovacuum_vacuum_cost_delay = 0);
+
+ALTER TABLE towline.running SET (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000,
+    autovacuum_vacuum_cost_delay = 0);
+
+ALTER TABLE towline.scheduled SET (
+    autovacuum_vacuum_scale_factor = 0, autovacuum_vacuum_threshold = 2000,
+    autovacuum_vacuum_cost_delay = 0);
+
+ALTER TABLE towline.jobs SET (autovacuum_vacuum_scale_factor = 0.05);
+
+ALTER TABLE towline.finished SET (autovacuum_vacuum_scale_factor = 0.05);
 
 CREATE TABLE towline.files (
     id uuid PRIMARY KEY,
@@ -15,7 +53,8 @@ CREATE TABLE towline.files (
     name text NOT NULL,
     role text COLLATE "C" NOT NULL, -- For a producer's upload, the UUID that it chose to resume by.
     sha256 text, -- Set once all its bytes have arrived.
-    upload text -- The store's handle on those bytes, until they are published under the key.
+    upload text, -- The store's handle on those bytes, until they are published under the key.
+    etag text -- At the user's key, to tell whether the file there is still this one.
 );
 
 CREATE UNIQUE INDEX files_place ON towline.files (job_id, token, role) NULLS NOT DISTINCT;
@@ -163,6 +202,32 @@ BEGIN
     FROM unnest(fresh) i;
 END $$;
 
+CREATE FUNCTION towline.losses(id bigint) RETURNS SETOF towline.past_attempts LANGUAGE sql STABLE
+AS $$
+    SELECT * FROM towline.past_attempts WHERE job_id = id AND outcome = 'lost' AND NOT forgiven
+$$;
+
+DROP FUNCTION towline.make_ready;
+CREATE FUNCTION towline.make_ready(job_ids bigint[], spent integer[]) RETURNS text[]
+LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan
+AS $$
+DECLARE
+    types text[];
+BEGIN
+    WITH placed AS (
+        INSERT INTO towline.ready
+        SELECT j.id, towline.seat(j.group_name), u.spent, octet_length(j.payload), j.priority,
+               j.type, j.queue, (SELECT true FROM towline.losses(j.id) LIMIT 1)
+        FROM unnest(job_ids, spent) u (job_id, spent),
+             LATERAL (SELECT * FROM towline.jobs WHERE id = u.job_id LIMIT 1) j
+        RETURNING type
+    )
+    SELECT array_agg(DISTINCT type) INTO types FROM placed;
+    RETURN types;
+END $$;
+
 DROP FUNCTION towline.claim;
 CREATE FUNCTION towline.claim(
     types text[], costs double precision[], queues text[],
@@ -170,7 +235,7 @@ CREATE FUNCTION towline.claim(
     token bigint, instance bigint, claim_number bigint, worker text, grace_s double precision
 ) RETURNS TABLE (
     job_id bigint, type text, attempt integer, timeout_s double precision, queue text,
-    group_name text, payload text, files text, priority smallint, seat bigint
+    group_name text, payload text, files text, alone boolean, priority smallint, seat bigint
 ) LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan
@@ -186,6 +251,8 @@ DECLARE
     pass record;
     taken_ids bigint[];
     taken_attempts integer[];
+    lost_ids bigint[];
+    alone_ids bigint[];
 BEGIN
     -- The (type, queue) pairs that have jobs and are open to this claim, at one probe each.
     WITH RECURSIVE walk AS (
@@ -229,19 +296,20 @@ BEGIN
                    row_number() OVER (
                        PARTITION BY l.distance ORDER BY r.job_id ROWS UNBOUNDED PRECEDING) AS turn
             FROM unnest(lanes) l, LATERAL (
-                SELECT r.ctid, r.job_id, r.attempts + 1 AS attempt, r.payload_bytes
+                SELECT r.ctid, r.job_id, r.attempts + 1 AS attempt, r.payload_bytes, r.was_lost
                 FROM towline.ready r
                 WHERE (r.type, r.queue, r.priority, r.seat) = (l.type, l.queue, tier, l.seat)
                   AND r.job_id >= l.first_id
                 ORDER BY r.job_id LIMIT l.quota FOR UPDATE SKIP LOCKED) r
         ), weighed AS (
-            SELECT ctid, job_id, attempt, payload_bytes, cost, seat,
+            SELECT ctid, job_id, attempt, payload_bytes, was_lost, cost, seat,
                    sum(payload_bytes) OVER (ORDER BY turn, distance ROWS UNBOUNDED PRECEDING)
                        - payload_bytes AS bytes_before
             FROM locked
         )
         SELECT array_agg(ctid) AS places, array_agg(job_id) AS ids, array_agg(attempt) AS attempts,
-               array_agg(seat) AS seats, sum(cost) AS cost, sum(payload_bytes) AS bytes
+               array_agg(seat) AS seats, sum(cost) AS cost, sum(payload_bytes) AS bytes,
+               array_agg(job_id) FILTER (WHERE was_lost) AS lost_ids
         INTO pass FROM weighed WHERE bytes_before < max_bytes;
 
         IF pass.ids IS NULL THEN
@@ -251,12 +319,22 @@ BEGIN
         DELETE FROM towline.ready WHERE ctid = ANY (pass.places);
         taken_ids := taken_ids || pass.ids;
         taken_attempts := taken_attempts || pass.attempts;
+        lost_ids := lost_ids || pass.lost_ids;
         last_seats[tier + 1] := pass.seats[cardinality(pass.seats)];
         budget := budget - pass.cost;
         max_jobs := max_jobs - cardinality(pass.ids);
         max_bytes := max_bytes - pass.bytes;
     END LOOP;
     IF taken_ids IS NULL THEN RETURN; END IF;
+
+    IF lost_ids IS NOT NULL THEN
+        -- It may be taking a job that it is still running, or has finished.
+        IF (SELECT lapsed OR stopped FROM towline.workers w WHERE w.instance = claim.instance) THEN
+            RAISE object_not_in_prerequisite_state;
+        END IF;
+        alone_ids := ARRAY(
+            SELECT id FROM unnest(lost_ids) id WHERE (SELECT count(*) FROM towline.losses(id)) >= 2);
+    END IF;
 
     INSERT INTO towline.running
     SELECT t.id, token, instance, claim_number, now(),
@@ -267,9 +345,215 @@ BEGIN
 
     RETURN QUERY
     SELECT j.id, j.type, t.attempt, j.timeout_s, j.queue, j.group_name, j.payload, j.files,
-           j.priority, towline.seat(j.group_name)
+           j.id = ANY (alone_ids), j.priority, towline.seat(j.group_name)
     FROM (SELECT unnest(taken_ids) AS id, unnest(taken_attempts) AS attempt) t,
          LATERAL (SELECT * FROM towline.jobs WHERE id = t.id LIMIT 1) j;
+END $$;
+
+CREATE FUNCTION towline.release(
+    job_ids bigint[], tokens bigint[], how towline.outcome, reasons text[],
+    disk_pause_s double precision, OUT missed integer[], OUT ready_types text[],
+    OUT instances bigint[]
+) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+AS $$
+DECLARE
+    live towline.running;
+    full_disks integer;
+    verdict text;
+    again_ids bigint[];
+    again_spent integer[];
+BEGIN
+    FOR i IN 1 .. cardinality(job_ids) LOOP
+        DELETE FROM towline.running WHERE job_id = job_ids[i] AND token = tokens[i]
+        RETURNING * INTO live;
+        IF NOT FOUND THEN
+            missed := missed || i;
+            CONTINUE;
+        END IF;
+        INSERT INTO towline.past_attempts
+        VALUES (live.job_id, live.token, live.started_at, now(), live.attempt, how, live.worker,
+                reasons[i], live.instance, live.alone, live.exclusive_until);
+        SELECT count(*) INTO full_disks FROM towline.past_attempts
+        WHERE job_id = live.job_id AND outcome = 'interrupted' AND error IS NOT NULL
+          AND NOT forgiven AND how = 'interrupted' AND reasons[i] IS NOT NULL;
+        verdict := CASE
+            WHEN live.exclusive_until IS NOT NULL THEN format(
+                'outcome unknown: it was %s on %s after it had begun, and has rerun = false; '
+                'check what it did before you retry it', how, live.worker)
+            WHEN (SELECT count(*) FROM towline.losses(live.job_id) WHERE alone) >= 5 THEN
+                'worker lost: five times a worker died or went silent while it ran only this job'
+            WHEN full_disks >= 8 THEN
+                'disk full: eight times it needed more room than its worker had; make room there'
+        END;
+        IF verdict IS NOT NULL THEN
+            INSERT INTO towline.finished
+            VALUES (live.job_id, NULL, live.started_at, now(), live.attempt, 'failed', live.worker,
+                    NULL, verdict);
+        ELSIF full_disks > 0 THEN
+            INSERT INTO towline.scheduled VALUES (
+                live.job_id, now() + make_interval(secs => disk_pause_s * 2 ^ (full_disks - 1)),
+                live.attempt - 1);
+        ELSE
+            again_ids := again_ids || live.job_id;
+            again_spent := again_spent || live.attempt - 1;
+        END IF;
+        IF how = 'lost' AND (live.instance = ANY (instances)) IS NOT TRUE THEN
+            instances := instances || live.instance;
+        END IF;
+    END LOOP;
+    ready_types := towline.make_ready(again_ids, again_spent);
+    UPDATE towline.workers SET lapsed = true WHERE instance = ANY (instances) AND concurrency > 0;
+END $$;
+
+CREATE FUNCTION towline.may_return(id bigint, lost_token bigint) RETURNS boolean
+LANGUAGE sql STABLE AS $$
+    SELECT EXISTS (
+        SELECT FROM towline.losses(id) l WHERE l.token = lost_token AND NOT EXISTS (
+            SELECT FROM towline.past_attempts WHERE job_id = id AND finished_at > l.finished_at))
+       AND NOT EXISTS (
+        SELECT FROM towline.finished WHERE job_id = id AND (token IS NOT NULL OR status <> 'failed'))
+$$;
+
+CREATE FUNCTION towline.unqueue(id bigint, OUT spent integer) LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM towline.scheduled WHERE job_id = id RETURNING attempts INTO spent;
+    IF FOUND THEN RETURN; END IF;
+    DELETE FROM towline.ready WHERE (type, queue, priority, seat, job_id) = (
+        SELECT j.type, j.queue, j.priority, towline.seat(j.group_name), j.id
+        FROM towline.jobs j WHERE j.id = unqueue.id)
+    RETURNING attempts INTO spent;
+END $$;
+
+CREATE FUNCTION towline.give_back(
+    job_ids bigint[], tokens bigint[], holder bigint, next_claim bigint
+) RETURNS integer[] LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+AS $$
+DECLARE
+    held integer[] := '{}';
+    past towline.past_attempts;
+BEGIN
+    FOR i IN 1 .. cardinality(job_ids) LOOP
+        FOR look IN 1 .. 5 LOOP -- A job that is moving between tables is in none.
+            UPDATE towline.running
+            SET instance = coalesce(holder, instance),
+                claim_number = CASE WHEN holder <> instance THEN next_claim ELSE claim_number END
+            WHERE job_id = job_ids[i] AND token = tokens[i];
+            IF FOUND THEN
+                held := held || i;
+                EXIT;
+            END IF;
+            EXIT WHEN NOT towline.may_return(job_ids[i], tokens[i]);
+            BEGIN
+                DELETE FROM towline.finished
+                WHERE job_id = job_ids[i] AND token IS NULL AND status = 'failed';
+                IF NOT FOUND THEN
+                    CONTINUE WHEN towline.unqueue(job_ids[i]) IS NULL;
+                END IF;
+                -- Only now that the job is ours can nobody else run it or retry it.
+                IF NOT towline.may_return(job_ids[i], tokens[i]) THEN RAISE no_data_found; END IF;
+            EXCEPTION WHEN no_data_found THEN
+                EXIT;
+            END;
+            DELETE FROM towline.past_attempts WHERE job_id = job_ids[i] AND token = tokens[i]
+            RETURNING * INTO past;
+            INSERT INTO towline.running
+            VALUES (past.job_id, past.token, coalesce(holder, past.instance, 0), next_claim,
+                    past.started_at, NULL, past.attempt, past.worker, NULL, past.alone,
+                    past.exclusive_until);
+            held := held || i;
+            EXIT;
+        END LOOP;
+    END LOOP;
+    RETURN held;
+END $$;
+
+CREATE FUNCTION towline.hold_lost_jobs(since timestamptz, hold_s double precision) RETURNS void
+LANGUAGE plpgsql SET jit = off AS $$
+DECLARE
+    id bigint;
+    spent integer;
+BEGIN
+    FOR id IN
+        SELECT job_id FROM towline.past_attempts JOIN towline.workers USING (instance)
+        WHERE outcome = 'lost' AND finished_at > since AND lapsed AND NOT stopped
+          AND towline.may_return(job_id, token)
+          AND NOT EXISTS (SELECT FROM towline.scheduled s WHERE s.job_id = past_attempts.job_id)
+        ORDER BY job_id
+    LOOP
+        spent := towline.unqueue(id);
+        INSERT INTO towline.scheduled
+        SELECT id, now() + make_interval(secs => hold_s), spent WHERE spent IS NOT NULL;
+    END LOOP;
+END $$;
+
+DROP FUNCTION towline.cancel;
+CREATE FUNCTION towline.cancel(id bigint, OUT status text, OUT instance bigint)
+LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off
+AS $$
+DECLARE
+    live towline.running;
+BEGIN
+    LOOP -- A job that is moving between tables is missed by all three deletes, so look again.
+        SELECT f.status INTO status FROM towline.finished f WHERE f.job_id = id;
+        IF status IS NOT NULL OR NOT EXISTS (SELECT FROM towline.jobs j WHERE j.id = cancel.id) THEN
+            RETURN;
+        END IF;
+
+        live.attempt := towline.unqueue(id);
+        EXIT WHEN live.attempt IS NOT NULL;
+        DELETE FROM towline.running WHERE job_id = id RETURNING * INTO live;
+        EXIT WHEN FOUND;
+        -- In no table within one snapshot: someone has deleted its state by hand.
+        EXIT WHEN (SELECT s.attempts IS NULL FROM towline.job_status s WHERE s.id = cancel.id);
+    END LOOP;
+    INSERT INTO towline.finished
+    VALUES (id, live.token, live.started_at, now(), coalesce(live.attempt, 0), 'cancelled',
+            live.worker);
+    IF live.exclusive_until IS NOT NULL THEN
+        DELETE FROM towline.stopping WHERE job_id = id;
+        INSERT INTO towline.stopping VALUES (id, live.token, live.instance, live.exclusive_until);
+    END IF;
+    status := 'cancelled';
+    instance := live.instance;
+END $$;
+
+DROP FUNCTION towline.retry;
+CREATE FUNCTION towline.retry(id bigint) RETURNS text[] LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off
+AS $$
+DECLARE
+    last towline.finished;
+BEGIN
+    DELETE FROM towline.finished WHERE job_id = id AND status <> 'done' RETURNING * INTO last;
+    IF NOT FOUND THEN RETURN NULL; END IF;
+    INSERT INTO towline.past_attempts
+    SELECT id, last.token, last.started_at, last.finished_at, last.attempts, last.status,
+           last.worker, last.error
+    WHERE last.token IS NOT NULL;
+    UPDATE towline.past_attempts SET forgiven = true WHERE job_id = id;
+    INSERT INTO towline.scheduled
+    SELECT id, until, 0 FROM towline.stopping WHERE job_id = id AND until > now() FOR UPDATE;
+    IF FOUND THEN RETURN '{}'; END IF;
+    RETURN towline.make_ready(ARRAY[id], ARRAY[0]);
+END $$;
+
+CREATE FUNCTION towline.confirm_stops(job_ids bigint[], tokens bigint[], instances bigint[])
+RETURNS boolean LANGUAGE plpgsql AS $$
+DECLARE
+    freed bigint[];
+BEGIN
+    WITH stopped AS (
+        DELETE FROM towline.stopping
+        WHERE (job_id, token) IN (SELECT * FROM unnest(job_ids, tokens))
+           OR instance = ANY (instances)
+        RETURNING job_id, until
+    )
+    SELECT array_agg(job_id) INTO freed FROM stopped WHERE until > now();
+    UPDATE towline.scheduled SET due_at = now() WHERE job_id = ANY (freed);
+    RETURN FOUND;
 END $$;
 
 CREATE FUNCTION towline.outputs(job_id bigint) RETURNS json LANGUAGE plpgsql STABLE
@@ -300,7 +584,8 @@ BEGIN
                        SELECT FROM towline.finished
                        WHERE (job_id, token, status) = (f.job_id, f.token, 'done')) AS kept,
                EXISTS (SELECT FROM towline.running
-                       WHERE (job_id, token) = (f.job_id, f.token)) AS may_win
+                       WHERE (job_id, token) = (f.job_id, f.token))
+                   OR towline.may_return(f.job_id, f.token) AS may_win
         FROM towline.files f WHERE f.id = ANY (due)
     ), spared AS (
         UPDATE towline.files f
