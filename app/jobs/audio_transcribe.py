@@ -85,11 +85,11 @@ def fitted(result: dict[str, Any], max_bytes: int) -> dict[str, Any]:
 def _decode(ctx: BlockingContext, samples: Path) -> tuple[float, bool]:
     """Only ffmpeg is confined, so only ffmpeg decodes the producer's file."""
     source = ffmpeg.prepare(ctx.input("source"))
-    media = ffmpeg.read_probe(ctx.run(*ffmpeg.probe_command(source), check=False))
+    media = ffmpeg.read_probe(ctx.scratch, ctx.run(*ffmpeg.probe_command(source), check=False))
     tracks = [media.sound()]
     raw = ("-af", ffmpeg.FILL_GAPS, "-ac", "1", "-ar", str(_RATE), "-f", "s16le", samples)
     done = ctx.run(*ffmpeg.convert_command(source, tracks), *raw, check=False)
-    ffmpeg.check_conversion(done)
+    ffmpeg.check_conversion(ctx.scratch, done)
     duration = samples.stat().st_size / 2 / _RATE
     media.check_length(done, tracks, 0, None, duration)
     return duration, ffmpeg.found_damage(done)

@@ -9,7 +9,8 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
-from app.jobs import Finished, JobError, ProgramFailed
+from app.jobs import Finished, JobError
+from app.jobs.worker_faults import check_machine
 
 # Only formats that hold their own data: a playlist or a manifest names other files and hosts.
 _FORMATS = (
@@ -27,9 +28,7 @@ _PADDING_S = 0.5  # Codecs and headers disagree a little about a whole file's le
 _OGG_MAX_PAGE_BYTES = 65_307
 _RIFF_UNKNOWN_SIZE = 0x7FFF0000  # Programs that write to a pipe claim this much or more.
 _CUT_SHORT = "source is cut short: {}; upload the whole file"
-_DISK_FULL = "No space left on device|Disk quota exceeded"
 _WORKER_TROUBLES = {
-    _DISK_FULL: "the worker's disk is full",
     "Cannot allocate memory": "ffmpeg ran out of memory on the worker",
     "Unknown encoder|Unrecognized option|No such filter|Decoder .* not found|no decoder found": (
         "the worker's ffmpeg lacks a codec or an option that this job needs; "
@@ -144,10 +143,11 @@ def probe_command(file: Path) -> list[str]:
     return ["ffprobe", *_READ, *first_packets, "-show_entries", entries, "-of", "json", str(file)]
 
 
-def read_probe(done: Finished) -> Media:
+def read_probe(scratch: Path, done: Finished) -> Media:
     if done.code > 0 and "moov atom not found" in done.stderr:
         raise JobError(_CUT_SHORT.format("its index is missing"), fatal=True)
     _check_exit(
+        scratch,
         done,
         "source is not an audio or video file in a known format, or is damaged; "
         "send the recording itself, not a playlist, a picture or a document",
@@ -174,10 +174,12 @@ def convert_command(file: Path, tracks: list[Stream], *input_options: str) -> li
     ]
 
 
-def check_conversion(done: Finished) -> None:
+def check_conversion(scratch: Path, done: Finished) -> None:
     if done.code > 0 and "Empty output" in done.stderr and not found_damage(done):
         raise JobError("source has nothing to play, or ends before `start`", fatal=True)
-    _check_exit(done, "source is damaged: too much of it cannot be decoded; send another copy")
+    _check_exit(
+        scratch, done, "source is damaged: too much of it cannot be decoded; send another copy"
+    )
 
 
 def found_damage(done: Finished) -> bool:
@@ -186,21 +188,20 @@ def found_damage(done: Finished) -> bool:
     return bool(re.search(pattern, done.stderr))
 
 
-def _check_exit(done: Finished, if_bad_file: str) -> None:
+def _check_exit(scratch: Path, done: Finished, if_bad_file: str) -> None:
     """Blames the file only on evidence, since that ends the job for good."""
-    # Some versions exit with 0 when the last write fails.
-    if done.code == 0 and not re.search(_DISK_FULL, done.stderr):
-        return
-    failed = ProgramFailed(done.code, done.stderr, fatal=False)
     for pattern, trouble in _WORKER_TROUBLES.items():
-        if re.search(pattern, done.stderr):
-            raise JobError(trouble) from failed
+        if done.code and re.search(pattern, done.stderr):
+            raise JobError(trouble) from RuntimeError(done.stderr)
     evidence = (
         "Invalid data found|not on whitelist|End of file|partial file|ended prematurely"
         "|[Cc]ould not find codec parameters"
         "|/media: (Invalid argument|Operation not permitted)"  # What some demuxers say instead.
     )
-    interrupted = done.code < 0 or done.code == 255  # ffmpeg catches SIGTERM, and exits with 255.
-    if done.code == _EXIT_TOO_MANY_ERRORS or (not interrupted and re.search(evidence, done.stderr)):
-        raise JobError(if_bad_file, fatal=True) from failed
-    raise failed
+    ended_itself = 0 < done.code < 255  # ffmpeg catches SIGTERM, and exits with 255.
+    bad_file = done.code == _EXIT_TOO_MANY_ERRORS or (
+        ended_itself and re.search(evidence, done.stderr)
+    )
+    check_machine(scratch, "ffmpeg", done, failed=done.code != 0 and not bad_file)
+    if bad_file:
+        raise JobError(if_bad_file, fatal=True) from RuntimeError(done.stderr)

@@ -65,7 +65,9 @@ class Conversion(Struct, forbid_unknown_fields=True):
 )
 async def convert(ctx: Context, payload: Conversion) -> dict[str, Any]:
     source = ffmpeg.prepare(await ctx.input("source"))
-    media = ffmpeg.read_probe(await ctx.run(*ffmpeg.probe_command(source), check=False))
+    media = ffmpeg.read_probe(
+        ctx.scratch, await ctx.run(*ffmpeg.probe_command(source), check=False)
+    )
     video = media.track("video") if payload.format in _VIDEO else None
     audio = media.track("audio") if video else media.sound()
     tracks = [track for track in (video, audio) if track]
@@ -95,9 +97,9 @@ async def convert(ctx: Context, payload: Conversion) -> dict[str, Any]:
         check=False,
         on_line=show_progress,
     )
-    ffmpeg.check_conversion(done)
+    ffmpeg.check_conversion(ctx.scratch, done)
 
-    made = ffmpeg.read_probe(await ctx.run(*ffmpeg.probe_command(output), check=False))
+    made = ffmpeg.read_probe(ctx.scratch, await ctx.run(*ffmpeg.probe_command(output), check=False))
     duration, picture = made.format.duration or 0, made.track("video")
     media.check_length(done, tracks, payload.start, payload.end, duration)
     ctx.progress(1)

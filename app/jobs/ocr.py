@@ -65,7 +65,7 @@ class Ocr:
             env={"OMP_THREAD_LIMIT": "1"},  # Its own threads slow it down beside other pages'.
             check=False,
         )
-        check_machine(self._ctx, "tesseract", done, failed=done.code != 0)
+        check_machine(self._ctx.scratch, "tesseract", done, failed=done.code != 0)
         table, text = (Path(f"{picture}.{it}").read_text("utf-8") for it in ("tsv", "txt"))
         scores = [float(score) for score in re.findall(r"(?m)^5\t.*\t([\d.]+)\t\S+$", table)]
         return sum(scores) / max(len(scores), 1), re.sub(" +", " ", text).strip()

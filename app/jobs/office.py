@@ -69,7 +69,7 @@ async def _convert(ctx: Context, source: Path, kind: Kind, target: str) -> tuple
     # It exits with 0 after most failures.
     bad_file = "source file could not be loaded" in done.stderr
     failed = done.code != 0 or "Error:" in done.stderr or not any(results.iterdir())
-    check_machine(ctx, "LibreOffice", done, failed=failed and not bad_file)
+    check_machine(ctx.scratch, "LibreOffice", done, failed=failed and not bad_file)
     if bad_file:
         raise JobError(
             "the file is damaged, or has a password; open it, and save a copy with no password",

@@ -151,7 +151,7 @@ async def _poppler(ctx: Context, program: str, *arguments: Argument) -> str:
     done = await ctx.run(program, *arguments, check=False)
     # Its codes: 1, it cannot open the PDF; 3, copying is forbidden; 99, no pages can be found.
     bad_file = done.code in (1, 3, 99) and "memory" not in done.stderr
-    check_machine(ctx, program, done, failed=done.code != 0 and not bad_file)
+    check_machine(ctx.scratch, program, done, failed=done.code != 0 and not bad_file)
     if bad_file:
         raise encrypted() if done.code == 3 or "password" in done.stderr else damaged("PDF")
     return done.stdout
@@ -167,7 +167,7 @@ async def _pillow(ctx: Context, *arguments: Argument) -> str:
         env={"PYTHONPATH": str(Path(library.origin).parent.parent)},
         check=False,
     )
-    check_machine(ctx, "the image decoder", done, failed=done.code != 0)
+    check_machine(ctx.scratch, "the image decoder", done, failed=done.code != 0)
     if done.stdout == "too large\n":
         raise JobError("the image has over 250 megapixels; scale it down", fatal=True)
     if done.stdout == "damaged\n":

@@ -1,5 +1,6 @@
 """From a hub name or a folder to a loaded Whisper model. Needs the extra `transcribe`."""
 
+import errno
 import fcntl
 import functools
 import hashlib
@@ -31,12 +32,12 @@ def load(name: str, cores: int) -> WhisperModel:
             # Fixed when the model is loaded, so it cannot follow a job's share of the cores.
             cpu_threads=min(cores, _MAX_THREADS),
         )
-    except JobError:
-        raise
     except Exception as error:
+        if isinstance(error, JobError) or getattr(error, "errno", None) == errno.ENOSPC:
+            raise
         raise JobError(
             "the worker could not fetch or load its Whisper model; check WHISPER_MODEL there, "
-            "its disk space and its link to the model hub"
+            "and its link to the model hub"
         ) from error
     log.info("loaded the Whisper model %s", name)
     return model

@@ -1,4 +1,5 @@
 import asyncio
+import errno
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from documents import LETTER, THAI, Page, accuracy, converted, pdf, saved, scan
 from PIL import ExifTags, Image, ImageOps
 from support import needs, run
 
-from app.jobs.pages import _each_page
+from app.jobs.pages import _each_page, of_pdf
 from app.transport import Refused
 
 pytestmark = needs("pdftotext", "tesseract", "lowriter", "localc", "loimpress")
@@ -213,12 +214,14 @@ async def test_a_killed_program_is_retried_and_the_file_is_not_blamed(both, only
     assert job.attempts == 2 and "pdfinfo was killed" in job.error
 
 
-async def test_a_full_disk_is_not_taken_for_a_damaged_file(both, monkeypatch):
-    full = SimpleNamespace(disk_usage=lambda path: SimpleNamespace(free=0))
-    monkeypatch.setattr("app.jobs.worker_faults.shutil", full)
-    async with both() as client:
-        job = await index(client, b"%PDF-1.4 cut short", max_attempts=1)
-    assert "disk is full" in job.error
+async def test_a_full_disk_is_not_taken_for_a_damaged_file(tmp_path, monkeypatch):
+    async def refuse(*argv, **options):
+        return SimpleNamespace(code=1, stderr="Syntax Error: Couldn't read xref table")
+
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=0))
+    with pytest.raises(OSError) as raised:
+        await of_pdf(SimpleNamespace(scratch=tmp_path, run=refuse), tmp_path / "a.pdf", None)
+    assert raised.value.errno == errno.ENOSPC
 
 
 async def test_pages_run_within_the_share_of_cores_as_it_changes():

@@ -1,16 +1,19 @@
 import array
 import asyncio
+import errno
 import itertools
 import json
 import os
 import shutil
 import subprocess
 import wave
+from types import SimpleNamespace
 
 import pytest
 from support import needs, run, until
 
 from app.client import Refused
+from app.jobs import ffmpeg
 
 pytestmark = needs("ffmpeg", "ffprobe")
 TONE = "-f lavfi -i sine=440:d=3"
@@ -276,12 +279,7 @@ def with_ffmpeg(tmp_path, script):
 @pytest.mark.parametrize(
     ("script", "words"),
     [
-        ("echo Invalid data found >&2; kill -9 $$", "ProgramFailed: -9"),
-        pytest.param(
-            'exec "$FFMPEG" "${@:1:$#-1}" /dev/full',
-            "disk is full",
-            marks=pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no /dev/full"),
-        ),
+        ("echo Invalid data found >&2; kill -9 $$", "ffmpeg was killed"),
         ('exec "$FFMPEG" "${@/libmp3lame/absent}"', "lacks a codec"),
     ],
 )
@@ -290,6 +288,15 @@ async def test_the_workers_trouble_is_retried(both, make, tmp_path, script, word
         job = await attempt(client, make("a.wav", TONE), format="mp3")
     assert (job.status, job.attempts) == ("failed", 2)
     assert words in job.error
+
+
+@pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no /dev/full")
+def test_a_write_that_finds_no_space_is_a_full_disk(make, tmp_path):
+    argv = [*ffmpeg.convert_command(make("a.wav", TONE), []), "-f", "mp3", "-y", "/dev/full"]
+    done = subprocess.run(argv, capture_output=True, text=True)
+    with pytest.raises(OSError) as raised:
+        ffmpeg.check_conversion(tmp_path, SimpleNamespace(code=done.returncode, stderr=done.stderr))
+    assert raised.value.errno == errno.ENOSPC
 
 
 async def test_progress_shows_while_it_runs(both, make, tmp_path):
