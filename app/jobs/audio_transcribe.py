@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from app.jobs import BlockingContext, JobError, ffmpeg, job
+from app.jobs import BlockingContext, JobError, job
 
 _RATE = 16_000
 # What the model hub's client reads to find its way, and the caches.
@@ -84,6 +84,8 @@ def fitted(result: dict[str, Any], max_bytes: int) -> dict[str, Any]:
 
 def _decode(ctx: BlockingContext, samples: Path) -> tuple[float, bool]:
     """Only ffmpeg is confined, so only ffmpeg decodes the producer's file."""
+    from app.jobs import ffmpeg  # Here, so that an idle worker does not hold it.
+
     source = ffmpeg.prepare(ctx.input("source"))
     media = ffmpeg.read_probe(ctx.scratch, ctx.run(*ffmpeg.probe_command(source), check=False))
     tracks = [media.sound()]

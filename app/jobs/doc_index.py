@@ -7,9 +7,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
-from app.jobs import Context, JobError, job, office, pages
-from app.jobs.file_kinds import encoding_of, kind_of
-from app.jobs.ocr import Ocr
+from app.jobs import Context, JobError, job
 
 _PAGE_BREAK = "\f"
 
@@ -37,6 +35,11 @@ class Payload(Struct, forbid_unknown_fields=True):
     pass_env=["TESSDATA_PREFIX"],
 )
 async def index(ctx: Context, payload: Payload) -> dict[str, Any]:
+    # Imported here, so that an idle worker does not hold them.
+    from app.jobs import office, pages
+    from app.jobs.file_kinds import kind_of
+    from app.jobs.ocr import Ocr
+
     source, output = await ctx.input("source"), ctx.output("text")
     kind = await asyncio.to_thread(kind_of, source)
     ocr = Ocr(ctx, payload.languages)
@@ -61,6 +64,8 @@ async def index(ctx: Context, payload: Payload) -> dict[str, Any]:
 
 async def _join(files: list[Path], output: Path) -> int:
     """Each file is a page. They go piece by piece, as a text file can be of any size."""
+    from app.jobs.file_kinds import encoding_of
+
     with output.open("w", encoding="utf-8") as joined:
         for number, file in enumerate(files):
             joined.write(_PAGE_BREAK if number else "")

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from app.jobs import Context, JobError, ffmpeg, job
+from app.jobs import Context, JobError, job
 
 _Seconds = Annotated[float, Meta(ge=0, le=1e6, description="seconds, from 0 to 1,000,000")]
 
@@ -64,6 +64,8 @@ class Conversion(Struct, forbid_unknown_fields=True):
     timeout=6 * 3600,
 )
 async def convert(ctx: Context, payload: Conversion) -> dict[str, Any]:
+    from app.jobs import ffmpeg  # Here, so that an idle worker does not hold it.
+
     source = ffmpeg.prepare(await ctx.input("source"))
     media = ffmpeg.read_probe(
         ctx.scratch, await ctx.run(*ffmpeg.probe_command(source), check=False)
@@ -90,7 +92,8 @@ async def convert(ctx: Context, payload: Conversion) -> dict[str, Any]:
         *ffmpeg.convert_command(source, tracks, *threads, *seek),
         *(("-t", f"{payload.end - payload.start:f}") if payload.end else ()),
         *(_video_options(payload) if video else ()),
-        *_audio_options(payload, audio),
+        *_audio_options(payload, audio.channels if audio else 0),
+        *(("-af", ffmpeg.FILL_GAPS) if audio else ()),
         # A song keeps its title. A phone's video would give away where it was filmed.
         *("-map_metadata", "-1" if media.has_video else "0", "-map_chapters", "-1"),
         *(*threads, "-progress", "pipe:1", "-f", payload.format, "-y", output),
@@ -116,14 +119,13 @@ def _encoder(row: tuple[str, str, str, str], quality: str) -> list[str]:
     return [*arguments.split(), {"low": low, "medium": medium, "high": high}[quality]]
 
 
-def _audio_options(payload: Conversion, audio: ffmpeg.Stream | None) -> list[str]:
-    options = _encoder(_AUDIO[payload.format], payload.quality)
-    if audio:
-        channels = payload.channels or (min(audio.channels, 2) if payload.format != "wav" else 0)
-        options += ["-af", ffmpeg.FILL_GAPS]
-        options += ["-ac", str(channels)] if channels else []
-        options += ["-ar", str(payload.sample_rate)] if payload.sample_rate else []
-    return options
+def _audio_options(payload: Conversion, source_channels: int) -> list[str]:
+    channels = payload.channels or (min(source_channels, 2) if payload.format != "wav" else 0)
+    return [
+        *_encoder(_AUDIO[payload.format], payload.quality),
+        *(("-ac", str(channels)) if channels else ()),
+        *(("-ar", str(payload.sample_rate)) if payload.sample_rate else ()),
+    ]
 
 
 def _video_options(payload: Conversion) -> list[str]:

@@ -5,8 +5,7 @@ from pathlib import PurePath
 
 from msgspec import Struct
 
-from app.jobs import Context, JobError, job, office
-from app.jobs.file_kinds import kind_of
+from app.jobs import Context, JobError, job
 
 
 class Payload(Struct, forbid_unknown_fields=True):
@@ -23,6 +22,10 @@ class Payload(Struct, forbid_unknown_fields=True):
     memory="4G",
 )
 async def render(ctx: Context, payload: Payload) -> None:
+    # Imported here, so that an idle worker does not hold them.
+    from app.jobs import office
+    from app.jobs.file_kinds import kind_of
+
     source = await ctx.input("source")
     kind = await asyncio.to_thread(kind_of, source)
     if kind == "pdf":

@@ -241,7 +241,9 @@ async def test_pages_run_within_the_share_of_cores_as_it_changes():
     assert fractions == [number / 8 for number in range(1, 9)]
 
 
-def test_an_idle_worker_loads_no_decoder():
-    code = "import sys, app.jobs.doc_index, app.jobs.pdf_render; print(*sys.modules)"
+def test_an_idle_worker_loads_no_helper_and_no_decoder():
+    code = "import sys, app.jobs.registry as it; it.load_registry([]); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert "app.jobs.pages" in loaded and not {"PIL", "ctypes", "zipfile"}.intersection(loaded)
+    helpers = {f"app.jobs.{name}" for name in ("ffmpeg", "file_kinds", "ocr", "office", "pages")}
+    assert "app.jobs.doc_index" in loaded
+    assert not {"PIL", "ctypes", "zipfile", "numpy", *helpers}.intersection(loaded)
