@@ -94,6 +94,7 @@ def _decode(ctx: BlockingContext, samples: Path) -> tuple[float, bool]:
     ffmpeg.check_conversion(ctx.scratch, done)
     duration = samples.stat().st_size / 2 / _RATE
     media.check_length(done, tracks, 0, None, duration)
+    media.check_sound(done, source, 0, None, duration)
     return duration, ffmpeg.found_damage(done)
 
 

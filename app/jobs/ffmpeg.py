@@ -22,9 +22,12 @@ _READ = ("-v", "level+warning", "-protocol_whitelist", "file", "-format_whitelis
 FILL_GAPS = "aresample=async=1:first_pts=0"
 
 # Sound files and broadcasts often have a bad packet or two, so only a share of them fails a job.
-_MAX_ERROR_RATE = "0.05"
+_MAX_LOSS = 0.05
 _EXIT_TOO_MANY_ERRORS = 69
 _PADDING_S = 0.5  # Codecs and headers disagree a little about a whole file's length.
+_HEARD_RATE = 1000
+# In these a whole recording can have gaps, such as where a caller was muted.
+_MAY_PAUSE = ("matroska", "mov", "flv", "ogg", "asf", "rm")
 _OGG_MAX_PAGE_BYTES = 65_307
 _RIFF_UNKNOWN_SIZE = 0x7FFF0000  # Programs that write to a pipe claim this much or more.
 _CUT_SHORT = "source is cut short: {}; upload the whole file"
@@ -42,6 +45,7 @@ class Stream(Struct):
     codec_type: str = ""
     codec_name: str = "unknown"
     codec_tag_string: str = ""
+    start_time: float = 0
     duration: float | None = None
     channels: int = 0
     width: int = 0
@@ -65,6 +69,7 @@ class Media(Struct):
     format: _Container
     streams: list[Stream] = []
     length_is_guessed: bool = False
+    has_only_bit_rate: bool = False
 
     @property
     def has_video(self) -> bool:
@@ -103,6 +108,25 @@ class Media(Struct):
         if suspect and not self.length_is_guessed and got < wanted - _PADDING_S:
             facts = f"it should last {stated:.1f} s, but ends at {start + got:.1f} s"
             raise JobError(_CUT_SHORT.format(facts), fatal=True)
+
+    def check_sound(
+        self, done: Finished, file: Path, start: float, end: float | None, got: float
+    ) -> None:
+        """ffmpeg skips what it cannot find packets in, often with no word, and reads on."""
+        sound, kind = self.sound(), self.format.format_name
+        # A seek may land late, which would look like a loss.
+        if not found_damage(done) and (start or kind.startswith(_MAY_PAUSE)):
+            return
+        if self.has_only_bit_rate:
+            return
+        stated, late = self.seconds([sound]), sound.start_time - self.format.start_time
+        wanted = min(stated, end or stated) - max(start, late)
+        if kind.startswith("mpeg"):  # Its timestamps may jump, and ffmpeg closes such a gap.
+            wanted = min(wanted, got)
+        lost = wanted - file.with_name("heard").stat().st_size / _HEARD_RATE
+        if lost > max(wanted * _MAX_LOSS, _PADDING_S):
+            facts = f"{lost:.1f} s of its {wanted:.1f} s of sound cannot be read"
+            raise JobError(f"source is damaged: {facts}; send another copy", fatal=True)
 
 
 def prepare(source: Path) -> Path:
@@ -161,15 +185,20 @@ def read_probe(scratch: Path, done: Finished) -> Media:
         raise JobError("source is encrypted (DRM); send a copy without protection", fatal=True)
     # These three have only timestamps, which may jump.
     has_no_header = media.format.format_name in ("mpeg", "mpegts", "ogg")
-    media.length_is_guessed = has_no_header or "Estimating duration" in done.stderr
+    media.has_only_bit_rate = "Estimating duration" in done.stderr
+    media.length_is_guessed = has_no_header or media.has_only_bit_rate
     return media
 
 
 def convert_command(file: Path, tracks: list[Stream], *input_options: str) -> list[str]:
     """Output options and the output file go after it."""
+    # A byte for each millisecond that was really decoded, for `check_sound`.
+    count = ("-ac", "1", "-ar", str(_HEARD_RATE), "-f", "u8", str(file.with_name("heard")))
+    sound = [track for track in tracks if track.kind == "audio"]
     return [
-        *("ffmpeg", "-nostdin", "-nostats", "-max_error_rate", _MAX_ERROR_RATE),
+        *("ffmpeg", "-nostdin", "-nostats", "-max_error_rate", str(_MAX_LOSS)),
         *("-abort_on", "empty_output", *_READ, *input_options, "-i", str(file)),
+        *(("-map", f"0:{sound[0].index}", *count) if sound else ()),
         *(part for track in tracks for part in ("-map", f"0:{track.index}")),
     ]
 

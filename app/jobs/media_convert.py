@@ -88,9 +88,10 @@ async def convert(ctx: Context, payload: Conversion) -> dict[str, Any]:
     output = ctx.output("media", f"{PurePath(ctx.input_names['source']).stem}.{payload.format}")
     threads = ("-threads", str(ctx.cores))
     seek = ("-ss", f"{payload.start:f}") if payload.start else ()
+    length = ("-t", f"{payload.end - payload.start:f}") if payload.end else ()
     done = await ctx.run(
-        *ffmpeg.convert_command(source, tracks, *threads, *seek),
-        *(("-t", f"{payload.end - payload.start:f}") if payload.end else ()),
+        *ffmpeg.convert_command(source, tracks, *threads, *seek, *length),
+        *length,
         *(_video_options(payload) if video else ()),
         *_audio_options(payload, audio.channels if audio else 0),
         *(("-af", ffmpeg.FILL_GAPS) if audio else ()),
@@ -105,6 +106,8 @@ async def convert(ctx: Context, payload: Conversion) -> dict[str, Any]:
     made = ffmpeg.read_probe(ctx.scratch, await ctx.run(*ffmpeg.probe_command(output), check=False))
     duration, picture = made.format.duration or 0, made.track("video")
     media.check_length(done, tracks, payload.start, payload.end, duration)
+    if audio:
+        media.check_sound(done, source, payload.start, payload.end, duration)
     ctx.progress(1)
     return {
         "duration": round(duration, 3),

@@ -4,6 +4,7 @@ import errno
 import itertools
 import json
 import os
+import random
 import shutil
 import subprocess
 import wave
@@ -173,6 +174,7 @@ async def test_a_whole_file_is_not_taken_for_a_cut_one(both, make):
         make("headless.mp3", f"{quiet_start} -q:a 2 -write_xing 0"),
         make("short-sound.mkv", f"-f lavfi -i testsrc=d=6:s=32x32:r=5 {TONE}"),
         make("voice.opus", TONE),
+        make("muted.webm", rf"{TONE} -af aselect=not(between(t\,1\,2))"),
         make("broadcast.ts", f"{PICTURE} {TONE}"),
     ]
     async with both() as client:
@@ -180,6 +182,9 @@ async def test_a_whole_file_is_not_taken_for_a_cut_one(both, make):
             job, out = await convert(client, source, format="wav")
             assert float(out["duration"]) == pytest.approx(3, abs=0.15), source
             assert job.result["damaged"] is False, source
+        late = make("late.ts", f"{PICTURE} -itsoffset 1 {TONE}")
+        for part in ({"end": 2}, {"start": 1.5, "end": 2.5}):
+            await convert(client, late, format="wav", **part)
 
 
 async def test_half_a_file_fails(both, make):
@@ -210,6 +215,19 @@ async def test_a_little_damage_is_reported_and_much_of_it_fails(both, make):
         assert float(out["duration"]) == pytest.approx(10, abs=0.1)
         source.write_bytes(data[:20000] + b"\x55" * 30000 + data[50000:])
         refused(await attempt(client, source, format="wav"), "source is damaged")
+
+
+async def test_a_file_with_a_third_overwritten_fails(both, make):
+    noise = "-f lavfi -i anoisesrc=d=12:seed=1"
+    film = f"-f lavfi -i testsrc=d=12:s=32x32:r=5 {noise}"
+    sources = [make(f"a.{kind}", noise) for kind in ("flac", "ogg", "opus", "wma")]
+    sources += [make(f"a.{kind}", film) for kind in ("mkv", "ts", "avi")]
+    async with both() as client:
+        for source in sources:
+            data = source.read_bytes()
+            third = len(data) // 3
+            data = data[:third] + random.Random(1).randbytes(third) + data[2 * third :]
+            refused(await attempt(client, data, format="wav"), "source is damaged")
 
 
 async def test_the_wrong_kind_of_file_fails_at_once(both, make):
