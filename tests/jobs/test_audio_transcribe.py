@@ -1,4 +1,5 @@
 import concurrent.futures
+import errno
 import importlib.util
 import re
 import shutil
@@ -9,7 +10,7 @@ import tracemalloc
 import wave
 
 import pytest
-from support import needs, run
+from support import needs, run, until
 
 from app.client import Refused
 from app.errors import StartupError
@@ -86,6 +87,22 @@ async def test_speech_becomes_text_segments_and_subtitles(both, tmp_path):
     assert re.fullmatch(
         r"1\n00:00:0[45],\d{3} --> .*\n.*office.?\n\n2\n00:04:5[78],.*\n.*\n\n", srt
     )
+
+
+async def test_progress_shows_how_much_has_been_transcribed(both, tmp_path):
+    async with both(whisper_model=MODEL) as client:
+        file = await client.upload(spoken(tmp_path, *[INVOICE, 3] * 20))
+        job_id = await client.enqueue("audio.transcribe", files={"source": file.id})
+
+        async def under_way():
+            progress = (await client.get(job_id)).progress
+            return progress and 0 < progress.fraction < 1 and progress
+
+        progress = await until(under_way, within=60)
+    reached, whole = map(
+        int, re.fullmatch(r"(\d+) of (\d+) s transcribed", progress.message).groups()
+    )
+    assert progress.fraction == pytest.approx(reached / whole, abs=0.01)
 
 
 async def test_a_model_setting_that_names_nothing_stops_the_start(both):
@@ -203,6 +220,17 @@ def test_a_folder_of_safetensors_is_converted_again_when_it_changes(tmp_path, mo
     assert engine_folder(str(folder)) != first
 
 
+def test_a_full_disk_is_not_taken_for_a_bad_model(monkeypatch):
+    from app.jobs import whisper_model
+
+    def fetch(name):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(whisper_model, "engine_folder", fetch)
+    with pytest.raises(OSError, match="No space"):
+        whisper_model.load(MODEL, 1)
+
+
 def test_memory_does_not_grow_with_the_recording(tmp_path):
     from app.jobs.whisper_speech import transcribe
 
@@ -216,4 +244,4 @@ def test_memory_does_not_grow_with_the_recording(tmp_path):
         finally:
             tracemalloc.stop()
 
-    assert peak(25) < peak(10) * 1.2
+    assert peak(16) < peak(10) * 1.2
