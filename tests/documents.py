@@ -1,5 +1,6 @@
 """Makes documents whose words are known: PDFs, scans and Office files."""
 
+import functools
 import io
 import subprocess
 import textwrap
@@ -36,9 +37,10 @@ def saved(image, kind, **options):
 @dataclass
 class Page:
     text: str = ""
-    picture: Image.Image | None = None  # Grey. It fills the page.
+    picture: Image.Image | None = None  # Grey.
     invisible: bool = False
     size: tuple = A4
+    share: float = 1  # How much of the page's width and height the picture takes, bottom left.
 
 
 def pdf(*pages):
@@ -62,7 +64,7 @@ def pdf(*pages):
                 saved(picture, "JPEG"),
             )
             resources += f"/XObject<</I {image}>>"
-            drawing = f"q {width} 0 0 {height} 0 0 cm /I Do Q "
+            drawing = f"q {width * page.share} 0 0 {height * page.share} 0 0 cm /I Do Q "
         lines = "".join(f"({line})'" for line in textwrap.wrap(page.text, 72))
         drawing += f"BT /F 12 Tf 18 TL {3 * page.invisible} Tr 72 {height - 30} Td {lines} ET"
         kids.append(
@@ -83,7 +85,8 @@ def pdf(*pages):
 def flat(kind, body, before=""):
     """An OpenDocument file as one piece of XML. `kind` is text, spreadsheet or presentation."""
     odf = "urn:oasis:names:tc:opendocument:xmlns"
-    spaces = {name: f"{odf}:{name}:1.0" for name in ("office", "text", "table", "script")} | {
+    names = ("office", "text", "table", "script", "style", "presentation")
+    spaces = {name: f"{odf}:{name}:1.0" for name in names} | {
         "draw": f"{odf}:drawing:1.0",
         "svg": f"{odf}:svg-compatible:1.0",
         "xlink": "http://www.w3.org/1999/xlink",
@@ -110,14 +113,23 @@ def workbook(**sheets):
     return flat("spreadsheet", "".join(tables))
 
 
-def slides(*texts):
+def slides(*texts, hidden=None):
     slide = (
         '<draw:page><draw:frame svg:x="2cm" svg:y="2cm" svg:width="16cm" svg:height="4cm">'
         "<draw:text-box><text:p>{}</text:p></draw:text-box></draw:frame></draw:page>"
     )
-    return flat("presentation", "".join(map(slide.format, texts)))
+    body = "".join(map(slide.format, texts))
+    if hidden:
+        body += slide.format(hidden).replace("<draw:page>", '<draw:page draw:style-name="off">')
+    style = (
+        '<office:automatic-styles><style:style style:name="off" style:family="drawing-page">'
+        '<style:drawing-page-properties presentation:visibility="hidden"/>'
+        "</style:style></office:automatic-styles>"
+    )
+    return flat("presentation", body, style)
 
 
+@functools.cache
 def converted(xml, target, folder):
     """What LibreOffice saves a flat file as. `target` is an extension, and any options after it."""
     (folder / "made.xml").write_text(xml)

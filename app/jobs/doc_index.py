@@ -13,14 +13,17 @@ _PAGE_BREAK = "\f"
 
 
 class Payload(Struct, forbid_unknown_fields=True):
-    languages: Annotated[
-        list[Annotated[str, Meta(pattern=r"\A(script/)?[A-Za-z][A-Za-z0-9_]{1,39}\Z")]],
-        Meta(
-            min_length=1,
-            max_length=10,
-            description='a list of 1 to 10 Tesseract languages, such as ["eng", "tha"]',
-        ),
-    ] = msgspec.field(default_factory=lambda: ["eng"])
+    languages: (
+        Annotated[
+            list[Annotated[str, Meta(pattern=r"\A(script/)?[A-Za-z][A-Za-z0-9_]{1,39}\Z")]],
+            Meta(
+                min_length=1,
+                max_length=10,
+                description='a list of 1 to 10 Tesseract languages, such as ["eng", "tha"]',
+            ),
+        ]
+        | None
+    ) = None
 
 
 @job(
@@ -43,6 +46,7 @@ async def index(ctx: Context, payload: Payload) -> dict[str, Any]:
     source, output = await ctx.input("source"), ctx.output("text")
     kind = await asyncio.to_thread(kind_of, source)
     ocr = Ocr(ctx, payload.languages)
+    damaged = False
     if kind == "other":
         raise JobError(
             "the file is damaged, or not of a kind that doc.index reads; send a PDF, PNG, JPEG, "
@@ -55,11 +59,16 @@ async def index(ctx: Context, payload: Payload) -> dict[str, Any]:
         count = await _join(await office.to_sheets(ctx, source, kind), output)
     else:
         if kind in office.PARTS:
-            source = await office.to_pdf(ctx, source, kind)
-        texts = await (pages.of_image if kind == "image" else pages.of_pdf)(ctx, source, ocr)
+            source = await office.to_pdf(ctx, source, kind, hidden_slides=True)
+        if kind == "image":
+            texts = await pages.of_image(ctx, source, ocr)
+        else:
+            texts, damaged = await pages.of_pdf(ctx, source, ocr)
         await asyncio.to_thread(output.write_text, _PAGE_BREAK.join(texts), "utf-8")
         count = len(texts)
-    return _with_text({"pages": count, "ocr_pages": ocr.pages}, output, ctx.max_result_bytes)
+    doubts = {"unsure_pages": sorted(ocr.unsure), "damaged": damaged}
+    facts = {"pages": count, "ocr_pages": ocr.pages} | {k: v for k, v in doubts.items() if v}
+    return await asyncio.to_thread(_with_text, facts, output, ctx.max_result_bytes)
 
 
 async def _join(files: list[Path], output: Path) -> int:
@@ -82,11 +91,11 @@ async def _join(files: list[Path], output: Path) -> int:
     return len(files)
 
 
-def _with_text(counts: dict[str, Any], output: Path, limit: int) -> dict[str, Any]:
+def _with_text(facts: dict[str, Any], output: Path, limit: int) -> dict[str, Any]:
     size = output.stat().st_size
     if size <= limit:
-        whole = counts | {"text": output.read_text("utf-8")}
+        whole = facts | {"text": output.read_text("utf-8")}
         if len(msgspec.json.encode(whole)) <= limit:
             return whole
     note = f"the text is {size:,} bytes, too large for a result; download the output `text`"
-    return counts | {"text": None, "text_omitted": note}
+    return facts | {"text": None, "text_omitted": note}

@@ -32,7 +32,11 @@ _OLE_STREAMS: dict[str, Kind] = {
     "Workbook": "xls",
     "Book": "xls",
 }
-_HTML = r"(?is)\s*(?=<).*<(!doctype html|html|head|body|meta|div|p|h[1-6]|table|ul|ol)[\s>]"
+# By its first tag, since mail and XML have tags in them too, and would lose words as HTML.
+_HTML = (
+    r"(?is)\s*(?><\?xml.*?>\s*|<!--.*?-->\s*)*<(!doctype html|html|head|body|meta|title|style|link"
+    r"|script|div|span|section|article|header|main|center|font|img|br|b|p|h[1-6]|table|ul|ol)[\s>]"
+)
 
 
 def damaged(what: str = "file") -> JobError:

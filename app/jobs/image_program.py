@@ -2,13 +2,15 @@
 
 `SOURCE` prints how many pages the image has. `SOURCE PAGE MAX_PIXELS MAX_SIDE TARGET` writes one
 page as OCR wants it: upright, grey, on white, and of a bounded size. A verdict on the file is
-printed in place of either.
+printed in place of either. `--level PAGE` turns such a page so that its lines are level, and prints
+by how many degrees.
 """
 
 import sys
 import warnings
+from itertools import pairwise
 
-from PIL import Image, ImageOps
+from PIL import Image, ImageChops, ImageFilter, ImageOps, ImageStat
 
 Image.MAX_IMAGE_PIXELS = 250_000_000  # Phones take 200 megapixels.
 warnings.simplefilter("error", Image.DecompressionBombWarning)
@@ -51,8 +53,28 @@ def _read(source: str, *page: str) -> Image.Image | int | str:
         return "damaged"
 
 
+def _level(path: str) -> int:
+    """Lines are level at the angle where the ink changes most from one row to the next."""
+    page = Image.open(path)
+    small = page.reduce(max(max(page.size) // 800, 1))
+    ink = ImageChops.subtract(small.filter(ImageFilter.BoxBlur(8)), small, offset=-10)
+
+    def contrast(degrees: int) -> float:
+        turned = ink.rotate(degrees, Image.Resampling.BILINEAR, expand=True).convert("F")
+        column = turned.resize((1, turned.height), Image.Resampling.BOX)
+        rows = [mean * turned.width for mean in memoryview(column.tobytes()).cast("f")]
+        return sum((above - below) ** 2 for above, below in pairwise(rows))
+
+    degrees = max(sorted(range(-30, 31), key=abs), key=contrast)
+    if abs(degrees) < 3:  # Tesseract copes with that much.
+        return 0
+    paper = ImageStat.Stat(small).median[0]
+    page.rotate(degrees, Image.Resampling.BICUBIC, expand=True, fillcolor=paper).save(path)
+    return degrees
+
+
 if __name__ == "__main__":
-    answer = _read(*sys.argv[1:5])
+    answer = _level(sys.argv[2]) if sys.argv[1] == "--level" else _read(*sys.argv[1:5])
     if isinstance(answer, Image.Image):
         answer.save(sys.argv[5])
     else:

@@ -29,6 +29,7 @@ _IMPORT_FILTERS: dict[Kind, str] = {
 }
 # Tabs, no quotes, UTF-8, cells as they are shown, and a file for every sheet.
 _EVERY_SHEET = "csv:Text - txt - csv (StarCalc):9,0,76,1,,0,false,true,true,false,false,-1"
+_EVERY_SLIDE = 'pdf:impress_pdf_Export:{"ExportHiddenSlides":{"type":"boolean","value":"true"}}'
 _MAX_HTML_BYTES = 64 * 2**20
 # A conversion runs no macros by default. This does not leave it to the default.
 _SETTINGS = """<oor:items xmlns:oor="http://openoffice.org/2001/registry">
@@ -37,8 +38,9 @@ _SETTINGS = """<oor:items xmlns:oor="http://openoffice.org/2001/registry">
 </oor:items>"""
 
 
-async def to_pdf(ctx: Context, source: Path, kind: Kind) -> Path:
-    folder, _ = await _convert(ctx, source, kind, "pdf")
+async def to_pdf(ctx: Context, source: Path, kind: Kind, *, hidden_slides: bool = False) -> Path:
+    target = _EVERY_SLIDE if hidden_slides and PARTS[kind] == "impress" else "pdf"
+    folder, _ = await _convert(ctx, source, kind, target)
     return folder / "document.pdf"
 
 

@@ -68,6 +68,39 @@ async def test_each_page_gives_its_text_layer_or_else_is_read_by_ocr(both, tmp_p
     assert (tmp_path / "text").read_text() == job.result["text"]
 
 
+async def test_a_picture_beside_typed_text_is_read_and_a_searchable_scan_is_not(both):
+    receipt = "Receipt 7731 for twelve brass hinges"
+    pages = [
+        Page(LETTER, scan("\n" + receipt).crop((100, 100, 720, 976)), share=0.5),
+        Page(LETTER, scan(receipt).rotate(0, translate=(0, 700), fillcolor=245)),
+        Page(LETTER * 4, scan(receipt), invisible=True),
+    ]
+    async with both() as client:
+        result = await read(client, pdf(*pages))
+    inset, headed, searchable = (page.split() for page in result["text"].split("\f"))
+    assert inset == headed == f"{LETTER} {receipt}".split()
+    assert searchable == (LETTER * 4).split() and result["ocr_pages"] == 2
+
+
+async def test_slanted_scans_are_read(both):
+    slanted = (scan(LETTER).rotate(it, Image.BICUBIC, True, fillcolor=245) for it in (6, -12))
+    async with both() as client:
+        result = await read(client, pdf(*(Page(picture=it) for it in slanted)))
+    assert min(accuracy(page, LETTER) for page in result["text"].split("\f")) > 0.95
+    assert "unsure_pages" not in result
+
+
+async def test_a_pdf_with_broken_content_says_so_or_fails(both):
+    whole = pdf(Page(SHORT), Page(LETTER))
+    start, end = whole.rindex(b"BT /F"), whole.rindex(b" ET")
+    async with both() as client:
+        assert "damaged" not in await read(client, whole)
+        nicked = await read(client, whole[: end - 9] + b")' xyzzy " + whole[end:])
+        job = await index(client, whole[:start] + b"}" * (end - start) + whole[end:])
+    assert nicked["damaged"] is True
+    assert job.attempts == 1 and "page 2 is damaged" in job.error
+
+
 async def test_scans_that_are_turned_or_on_a_vast_page_are_read(both):
     turned = [Page(picture=scan(LETTER).rotate(180)), Page(picture=scan(LETTER), size=(3500, 4950))]
     async with both() as client:
@@ -100,17 +133,21 @@ async def test_images_are_read_as_a_viewer_shows_them(both):
         }
 
 
-async def test_thai_is_read_when_asked_for(both, office_folder):
+async def test_thai_is_read_when_asked_for_or_guessed(both, office_folder):
     typed = converted(documents.writing(THAI), "pdf", office_folder)
     argv = ["pdftoppm", "-r", "300", "-H", "600", "-png", "-"]
     picture = subprocess.run(argv, input=typed, capture_output=True, check=True).stdout
     async with both() as client:
         result = await read(client, picture, {"languages": ["eng", "tha"]})
+        guessed = await read(client, picture)
+        wrong = await read(client, picture, {"languages": ["eng"]})
         lacking = await index(client, picture, {"languages": ["eng", "xyz"]}, max_attempts=1)
         for bad in ({"languages": ["../eng"]}, {"languages": []}, {"language": "eng"}):
             with pytest.raises(Refused, match="language"):
                 await index(client, picture, bad)
     assert result["text"].startswith("สวัสดีครับ วันนี้อากาศดีมาก เราทำงาน")
+    assert "unsure_pages" not in result and "อากาศดีมาก" in guessed["text"]
+    assert guessed["unsure_pages"] == wrong["unsure_pages"] == [1] and "ดี" not in wrong["text"]
     assert "tesseract-ocr-xyz" in lacking.error and "eng, " in lacking.error
 
 
@@ -118,7 +155,7 @@ async def test_thai_is_read_when_asked_for(both, office_folder):
     ("xml", "targets", "pages"),
     [
         (documents.writing(THAI), ("docx", "odt", "doc", "rtf"), [THAI]),
-        (documents.slides("Opening", SHORT), ("pptx", "odp", "ppt"), ["Opening", SHORT]),
+        (documents.slides("Opening", hidden=SHORT), ("pptx", "odp", "ppt"), ["Opening", SHORT]),
         (
             documents.workbook(Zinc=[LETTER, 'a 5" pipe'], Copper=[THAI]),
             ("xlsx", "ods", "xls"),
@@ -140,6 +177,11 @@ async def test_plain_text_is_read_as_editors_save_it(both):
         for encoding in ("utf-8", "utf-8-sig", "utf-16", "utf-32"):
             result = await read(client, f"{THAI}\r\nline two".encode(encoding))
             assert result == {"pages": 1, "ocr_pages": 0, "text": f"{THAI}\nline two"}, encoding
+        for text in (
+            "<bob@example.com> wrote: use a <table> tag",
+            '<bill sum="5"><p>hi</p></bill>',
+        ):
+            assert (await read(client, text.encode()))["text"] == text
 
 
 @pytest.mark.parametrize("text", ["word " * 5000, '"' * 6000], ids=["long", "long as JSON"])
