@@ -17,6 +17,7 @@ from app.transport import Refused
 
 pytestmark = needs("pdftotext", "tesseract", "lowriter", "localc", "loimpress")
 SHORT = "Barges leave the northern quay before sunrise"
+WORKBOOK = documents.workbook(Zinc=[LETTER, 'a 5" pipe'], Copper=[THAI])
 
 
 async def index(client, data, payload=None, name="upload", **options):
@@ -157,7 +158,7 @@ async def test_thai_is_read_when_asked_for_or_guessed(both, office_folder):
         (documents.writing(THAI), ("docx", "odt", "doc", "rtf"), [THAI]),
         (documents.slides("Opening", hidden=SHORT), ("pptx", "odp", "ppt"), ["Opening", SHORT]),
         (
-            documents.workbook(Zinc=[LETTER, 'a 5" pipe'], Copper=[THAI]),
+            WORKBOOK,
             ("xlsx", "ods", "xls"),
             [f'{LETTER}\ta 5" pipe\n', f"{THAI}\n"],
         ),
@@ -194,13 +195,13 @@ async def test_a_text_too_large_for_a_result_is_whole_in_the_output(both, tmp_pa
 
 
 async def test_a_bad_file_fails_at_once_and_says_what_to_do(both, office_folder, tmp_path):
-    xml = documents.writing(LETTER)
+    xml = documents.writing(THAI)
     password = (
         'pdf:writer_pdf_Export:{"EncryptFile":{"type":"boolean","value":"true"},'
         '"DocumentOpenPassword":{"type":"string","value":"open sesame"}}'
     )
     docx, doc = (converted(xml, target, office_folder) for target in ("docx", "doc"))
-    xls = converted(documents.workbook(One=[SHORT]), "xls", office_folder)
+    xls = converted(WORKBOOK, "xls", office_folder)
     locked = doc.replace(
         *(it.encode("utf-16-le") for it in ("WordDocument\0\0\0\0", "EncryptedPackage"))
     )
@@ -229,10 +230,10 @@ async def test_a_bad_file_fails_at_once_and_says_what_to_do(both, office_folder,
         "old Thai encoding": (THAI.encode("tis-620"), "save it as UTF-8"),
     }
     async with both() as client:
-        for name, (data, words) in cases.items():
-            job = await index(client, data, name="secret-name.pdf")
-            assert (job.status, job.attempts) == ("failed", 1), (name, job.result)
-            assert words in job.error and "/" not in job.error, name
+        jobs = await asyncio.gather(*(index(client, it, name="a.pdf") for it, _ in cases.values()))
+    for (name, (_, words)), job in zip(cases.items(), jobs, strict=True):
+        assert (job.status, job.attempts) == ("failed", 1), (name, job.result)
+        assert words in job.error and "/" not in job.error, name
 
 
 async def test_with_poppler_alone_typed_pages_work_and_the_rest_name_a_package(both, only_poppler):

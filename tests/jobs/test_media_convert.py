@@ -199,9 +199,9 @@ async def test_half_a_file_fails(both, make):
         ),
     ]
     async with both() as client:
-        for source, format in sources:
-            data = source.read_bytes()
-            job = await attempt(client, data[: len(data) * 6 // 10], format=format)
+        whole = ((source.read_bytes(), format) for source, format in sources)
+        cut = (attempt(client, it[: len(it) * 6 // 10], format=format) for it, format in whole)
+        for job in await asyncio.gather(*cut):
             refused(job, "source is cut short")
 
 
