@@ -3,6 +3,7 @@
 Nothing here runs a program, so `async def` and plain `def` handlers can both use it.
 """
 
+import math
 import re
 from pathlib import Path
 
@@ -51,6 +52,13 @@ class Stream(Struct):
     width: int = 0
     height: int = 0
     disposition: dict[str, int] = {}
+    tags: dict[str, str] = {}
+
+    def __post_init__(self) -> None:
+        # Matroska gives a track's own length only as a tag.
+        clock = re.fullmatch(r"(\d{1,4}):(\d\d):(\d\d\.\d+)", self.tags.get("DURATION", ""))
+        if clock and self.duration is None:
+            self.duration = int(clock[1]) * 3600 + int(clock[2]) * 60 + float(clock[3])
 
     @property
     def kind(self) -> str:
@@ -95,7 +103,7 @@ class Media(Struct):
     def seconds(self, tracks: list[Stream]) -> float:
         """How long these tracks should be; 0 if the file does not say."""
         whole = (self.format.duration or 0) - max(self.format.start_time, 0)
-        return max(0, *(track.duration or whole for track in tracks))
+        return max(0, *(min(track.duration or whole, whole or math.inf) for track in tracks))
 
     def check_length(
         self, done: Finished, tracks: list[Stream], start: float, end: float | None, got: float
@@ -160,7 +168,7 @@ def _missing_bytes(source: Path) -> int:
 def probe_command(file: Path) -> list[str]:
     entries = (
         f"format={','.join(_Container.__struct_fields__)}"
-        f":stream={','.join(Stream.__struct_fields__)}"
+        f":stream={','.join(Stream.__struct_fields__)}:stream_tags=DURATION"
         ":stream_disposition=default,attached_pic:packet_side_data=side_data_type"
     )
     first_packets = ("-read_intervals", "%+#16")  # They show whether it is encrypted.
@@ -196,7 +204,7 @@ def convert_command(file: Path, tracks: list[Stream], *input_options: str) -> li
     count = ("-ac", "1", "-ar", str(_HEARD_RATE), "-f", "u8", str(file.with_name("heard")))
     sound = [track for track in tracks if track.kind == "audio"]
     return [
-        *("ffmpeg", "-nostdin", "-nostats", "-max_error_rate", str(_MAX_LOSS)),
+        *("ffmpeg", "-y", "-nostdin", "-nostats", "-max_error_rate", str(_MAX_LOSS)),
         *("-abort_on", "empty_output", *_READ, *input_options, "-i", str(file)),
         *(("-map", f"0:{sound[0].index}", *count) if sound else ()),
         *(part for track in tracks for part in ("-map", f"0:{track.index}")),

@@ -97,7 +97,7 @@ async def convert(ctx: Context, payload: Conversion) -> dict[str, Any]:
         *(("-af", ffmpeg.FILL_GAPS) if audio else ()),
         # A song keeps its title. A phone's video would give away where it was filmed.
         *("-map_metadata", "-1" if media.has_video else "0", "-map_chapters", "-1"),
-        *(*threads, "-progress", "pipe:1", "-f", payload.format, "-y", output),
+        *(*threads, "-progress", "pipe:1", "-f", payload.format, output),
         check=False,
         on_line=show_progress,
     )

@@ -174,6 +174,7 @@ async def test_a_whole_file_is_not_taken_for_a_cut_one(both, make):
         make("headless.mp3", f"{quiet_start} -q:a 2 -write_xing 0"),
         make("short-sound.mkv", f"-f lavfi -i testsrc=d=6:s=32x32:r=5 {TONE}"),
         make("voice.opus", TONE),
+        make("two-tracks.mka", f"{TONE} -f lavfi -i sine=d=6 -map 0 -map 1"),
         make("muted.webm", rf"{TONE} -af aselect=not(between(t\,1\,2))"),
         make("broadcast.ts", f"{PICTURE} {TONE}"),
     ]
@@ -310,7 +311,7 @@ async def test_the_workers_trouble_is_retried(both, make, tmp_path, script, word
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="no /dev/full")
 def test_a_write_that_finds_no_space_is_a_full_disk(make, tmp_path):
-    argv = [*ffmpeg.convert_command(make("a.wav", TONE), []), "-f", "mp3", "-y", "/dev/full"]
+    argv = [*ffmpeg.convert_command(make("a.wav", TONE), []), "-f", "mp3", "/dev/full"]
     done = subprocess.run(argv, capture_output=True, text=True)
     with pytest.raises(OSError) as raised:
         ffmpeg.check_conversion(tmp_path, SimpleNamespace(code=done.returncode, stderr=done.stderr))
