@@ -1,13 +1,13 @@
 """audio.transcribe: the words in an audio or video file, with Whisper."""
 
 import os
-from pathlib import Path, PurePath
+from pathlib import PurePath
 from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
 
-from app.jobs import BlockingContext, JobError, job
+from app.jobs import BlockingContext, Finished, JobError, job
 
 _RATE = 16_000
 # What the model hub's client reads to find its way, and the caches.
@@ -41,9 +41,24 @@ class Transcription(Struct, forbid_unknown_fields=True):
     pass_env=["WHISPER_MODEL", "WORKER_CORES", *_HUB_VARIABLES.split()],
 )
 def transcribe(ctx: BlockingContext, payload: Transcription) -> dict[str, Any]:
+    from app.jobs import ffmpeg  # Here, so that an idle worker does not hold it.
+
     ctx.progress(0, "reading the sound")
-    samples = ctx.scratch / "samples"
-    duration, damaged = _decode(ctx, samples)
+    # Only ffmpeg is confined, so only ffmpeg decodes the producer's file.
+    source, samples = ffmpeg.prepare(ctx.input("source")), ctx.scratch / "samples"
+    media = ffmpeg.read_probe(ctx.scratch, ctx.run(*ffmpeg.probe_command(source), check=False))
+    tracks = [media.sound()]
+
+    def decode(filters: str) -> Finished:
+        raw = ("-af", filters, "-ac", "1", "-ar", str(_RATE), "-f", "s16le", samples)
+        done = ctx.run(*ffmpeg.convert_command(source, tracks), *raw, check=False)
+        ffmpeg.check_conversion(ctx.scratch, done)
+        return done
+
+    done = decode(ffmpeg.FILL_GAPS)
+    duration = samples.stat().st_size / 2 / _RATE
+    media.check_length(done, tracks, 0, None, duration)
+    media.check_sound(done, source, 0, None, duration)
 
     ctx.progress(0, "loading the model")
     from app.jobs import whisper_model, whisper_speech  # Too heavy for the roles' own processes.
@@ -58,6 +73,9 @@ def transcribe(ctx: BlockingContext, payload: Transcription) -> dict[str, Any]:
 
     reached(0)
     language, found = whisper_speech.transcribe(model, samples, payload.language, reached)
+    if not found and tracks[0].channels == 2:  # With a miswired microphone, the two cancel out.
+        decode(f"{ffmpeg.FILL_GAPS},pan=mono|c0=c0")
+        language, found = whisper_speech.transcribe(model, samples, payload.language, reached)
     reached(duration)
 
     segments = [{"start": s.start, "end": s.end, "text": " ".join(s.text.split())} for s in found]
@@ -68,7 +86,7 @@ def transcribe(ctx: BlockingContext, payload: Transcription) -> dict[str, Any]:
         "language": language,
         "duration": round(duration, 3),
         "segments": segments,
-        "damaged": damaged,
+        "damaged": ffmpeg.found_damage(done),
     }
     return fitted(result, ctx.max_result_bytes)
 
@@ -80,22 +98,6 @@ def fitted(result: dict[str, Any], max_bytes: int) -> dict[str, Any]:
             note = "too large for a result; download the output `srt`"
             result = result | {field: None, f"{field}_omitted": note}
     return result
-
-
-def _decode(ctx: BlockingContext, samples: Path) -> tuple[float, bool]:
-    """Only ffmpeg is confined, so only ffmpeg decodes the producer's file."""
-    from app.jobs import ffmpeg  # Here, so that an idle worker does not hold it.
-
-    source = ffmpeg.prepare(ctx.input("source"))
-    media = ffmpeg.read_probe(ctx.scratch, ctx.run(*ffmpeg.probe_command(source), check=False))
-    tracks = [media.sound()]
-    raw = ("-af", ffmpeg.FILL_GAPS, "-ac", "1", "-ar", str(_RATE), "-f", "s16le", samples)
-    done = ctx.run(*ffmpeg.convert_command(source, tracks), *raw, check=False)
-    ffmpeg.check_conversion(ctx.scratch, done)
-    duration = samples.stat().st_size / 2 / _RATE
-    media.check_length(done, tracks, 0, None, duration)
-    media.check_sound(done, source, 0, None, duration)
-    return duration, ffmpeg.found_damage(done)
 
 
 def as_srt(segments: list[dict[str, Any]]) -> str:

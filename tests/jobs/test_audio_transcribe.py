@@ -105,6 +105,13 @@ async def test_progress_shows_how_much_has_been_transcribed(both, tmp_path):
     assert progress.fraction == pytest.approx(reached / whole, abs=0.01)
 
 
+async def test_speech_in_channels_that_cancel_out_is_heard(both, tmp_path):
+    opposed = ["-af", "pan=stereo|c0=c0|c1=-1*c0", tmp_path / "opposed.wav"]
+    subprocess.run(["ffmpeg", "-i", spoken(tmp_path, INVOICE), *opposed], check=True)
+    async with both(whisper_model=MODEL) as client:
+        assert words((await transcribe(client, opposed[-1])).result["text"]) == INVOICE
+
+
 async def test_a_model_setting_that_names_nothing_stops_the_start(both):
     with pytest.raises(StartupError, match="WHISPER_MODEL must be a folder that exists, or a hub"):
         async with both(whisper_model="./absent"):
