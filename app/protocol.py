@@ -46,7 +46,7 @@ class Dismissal(Struct):
     instance: Int64
 
 
-class ClaimedJob(Struct, array_like=True, omit_defaults=True, gc=False):
+class ClaimedJob(Struct, array_like=True, gc=False):
     job_id: int
     token: int
     type: str
@@ -73,7 +73,7 @@ class StartAnswer(Struct):
     held: bool
 
 
-class Report(Struct, array_like=True, omit_defaults=True, gc=False):
+class Report(Struct, array_like=True, gc=False):
     """How an attempt ended. "returned" never started; "interrupted" did; neither is spent.
 
     An interruption has an error only if the worker's disk was full.

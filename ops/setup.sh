@@ -14,6 +14,7 @@ unset VIRTUAL_ENV
 PROGRAMS='
 program    debian               conda-forge   service
 curl       curl                 curl          -
+faketime   faketime             -             -
 ffmpeg     ffmpeg               ffmpeg        -
 flite      flite                -             -
 jq         jq                   jq            -
@@ -59,6 +60,7 @@ need_programs() {
         read -r _ debian conda service <<ROW
 $(echo "$PROGRAMS" | grep "^$program ")
 ROW
+        [ -n "$debian" ] || { echo "$program is not in PROGRAMS, in ops/setup.sh" >&2; exit 1; }
         echo "Installing $program" >&2
         install_with_apt "$debian" "$service" || install_with_rattler "$conda" "$program" ||
             echo "Could not install $program (Debian's $debian). Going on without it." >&2

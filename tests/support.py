@@ -69,6 +69,10 @@ async def becomes(client, job_id, status):
     return await until(has_status)
 
 
+def outcomes(job):
+    return [attempt.outcome for attempt in job.history]
+
+
 async def pids_in(file, count=1):
     await until(lambda: file.exists() and len(file.read_text().split()) >= count)
     return [int(pid) for pid in file.read_text().split()]
@@ -212,16 +216,16 @@ class Processes:
         return started
 
     async def web(self, **given):
-        env = environment(database_url=self.database_url, **given)
+        env = environment(**{"database_url": self.database_url, **given})
         process = await self.start(TOWLINE, "run", env=env)
         url = (await process.says(r"serving on (\S+)"))[1]
         web = Web(url, await self.stack.enter_async_context(Client(url, API_TOKEN)))
         web.process = process
         return web
 
-    async def worker(self, url, says="at a time", **given):
+    async def worker(self, url, says="at a time", before=(), **given):
         env = environment(app_role="worker", web_api_base=url, **given)
-        process = await self.start(TOWLINE, "run", env=env)
+        process = await self.start(*before, TOWLINE, "run", env=env)
         await process.says(says)
         return process
 
@@ -236,14 +240,16 @@ async def relay(url, meddle):
 
             async def forward():
                 headers = {"Authorization": request.headers["Authorization"]}
-                async with session.post(url + request.path, data=body, headers=headers) as got:
+                async with session.request(
+                    request.method, url + request.path_qs, data=body, headers=headers
+                ) as got:
                     return aiohttp.web.Response(status=got.status, body=await got.read())
 
             forward.request = request
             return await meddle(request.path, body, forward)
 
         application = aiohttp.web.Application(client_max_size=2**26)
-        application.router.add_post("/{path:.*}", handle)
+        application.router.add_route("*", "/{path:.*}", handle)
         runner = aiohttp.web.AppRunner(application, handler_cancellation=True, shutdown_timeout=0.1)
         await runner.setup()
         try:

@@ -1,5 +1,7 @@
 """What every request passes through: HTTPS, then its token, and errors turned into answers."""
 
+import asyncio
+import contextlib
 import functools
 import hmac
 import ipaddress
@@ -28,9 +30,26 @@ class Route(NamedTuple):
     admits: tuple[TokenKind, ...] | None  # None, for health checks only: anyone, over plain HTTP.
 
 
-def build_application(settings: WebSettings, routes: list[Route]) -> web.Application:
+class Traffic:
+    """The requests under way. aiohttp's own shutdown stops reading, so it cuts bodies short."""
+
+    def __init__(self) -> None:
+        self.requests = 0
+        self.closing = False
+
+    async def finish(self, within_s: float) -> None:
+        self.closing = True
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(within_s):
+                while self.requests:
+                    await asyncio.sleep(0.01)
+
+
+def build_application(
+    settings: WebSettings, routes: list[Route], traffic: Traffic
+) -> web.Application:
     admits: dict[object, tuple[TokenKind, ...] | None] = {}
-    application = web.Application(middlewares=[_middleware(Gate(settings), admits)])
+    application = web.Application(middlewares=[_middleware(Gate(settings), admits, traffic)])
     for route in routes:
         for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):
             admits[application.router.add_route(method, route.path, route.handler)] = route.admits
@@ -87,9 +106,12 @@ class Gate:
         return any(address in network for network in self._proxies)
 
 
-def _middleware(gate: Gate, admits: Mapping[object, tuple[TokenKind, ...] | None]) -> Middleware:
+def _middleware(
+    gate: Gate, admits: Mapping[object, tuple[TokenKind, ...] | None], traffic: Traffic
+) -> Middleware:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
+        traffic.requests += 1
         try:
             match = request.match_info
             if match.http_exception:
@@ -98,9 +120,14 @@ def _middleware(gate: Gate, admits: Mapping[object, tuple[TokenKind, ...] | None
             if (kinds := admits[match.route]) is not None:
                 gate.check_https(request)
                 gate.check_token(request, kinds)
-            return await handler(request)
+            response = await handler(request)
         except Exception as error:
-            return _as_api_error(request, error).response()
+            response = _as_api_error(request, error).response()
+        finally:
+            traffic.requests -= 1
+        if traffic.closing:
+            response.force_close()
+        return response
 
     return guard
 

@@ -10,9 +10,10 @@ from app.protocol import NULL, AttemptId, Report
 from app.queue import attempts, losses
 from app.queue.attempts import Ending
 from app.queue.database import Database
-from app.storage.store import Store
+from app.storage.store import Store, StoreUnavailable
 from app.web.hints import Hints
 from app.web.publishing import Unpublishable, publish_and_end
+from app.wire import Progress
 
 
 class Outcomes:
@@ -92,6 +93,10 @@ class Outcomes:
         except Unpublishable as error:
             failure = Report(*ending[:2], "failed", error=str(error), fatal=error.fatal)
             return await self._record([failure])
+        except StoreUnavailable as error:  # Its worker's word may find the row locked by a retry.
+            why = Progress(1, f"saving its outputs to their keys, and trying again after: {error}")
+            await attempts.record_progress(self._db, {ending[:2]: why})
+            raise
         self._hints.send("ended")
         return {one[:2] for one in ended.missed}
 

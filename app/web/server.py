@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
@@ -21,7 +21,7 @@ from app.web.chores import Chores
 from app.web.claims import Claims
 from app.web.endings import Endings
 from app.web.file_routes import FileRoutes
-from app.web.gate import Route, build_application
+from app.web.gate import Route, Traffic, build_application
 from app.web.heartbeats import Heartbeats
 from app.web.hints import Hints
 from app.web.http import answer
@@ -74,13 +74,15 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             *_health_routes(db),
         ]
 
-        async def answer_parked_requests(_: web.Application) -> None:
+        traffic = Traffic()
+
+        async def finish_requests() -> None:
             claims.close()
             heartbeats.close()
             endings.close()
+            await traffic.finish(FINISH_REQUESTS_S)
 
-        application = build_application(settings, routes)
-        application.on_shutdown.append(answer_parked_requests)
+        application = build_application(settings, routes, traffic)
         async with (
             background(
                 listen=hints.listen_forever(settings.database_listen_url or url),
@@ -89,7 +91,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
                 endings=endings.watch_forever(),
                 **chores.loops(),
             ),
-            _listening(application, settings, tls) as address,
+            _listening(application, settings, tls, finish_requests) as address,
         ):
             yield address
         await chores.step_down()
@@ -107,10 +109,17 @@ async def _database_url(settings: WebSettings) -> AsyncIterator[str]:
 
 @contextlib.asynccontextmanager
 async def _listening(
-    application: web.Application, settings: WebSettings, tls: ssl.SSLContext | None
+    application: web.Application,
+    settings: WebSettings,
+    tls: ssl.SSLContext | None,
+    finish_requests: Callable[[], Awaitable[None]],
 ) -> AsyncIterator[str]:
     runner = web.AppRunner(
-        application, access_log=None, logger=_http_log, shutdown_timeout=FINISH_REQUESTS_S
+        application,
+        max_line_size=16_384,  # For the longest file name, percent-encoded.
+        access_log=None,
+        logger=_http_log,
+        shutdown_timeout=1,
     )
     await runner.setup()
     try:
@@ -125,6 +134,9 @@ async def _listening(
         host = f"[{settings.host}]" if ":" in settings.host else settings.host
         yield f"{'https' if tls else 'http'}://{host}:{runner.addresses[0][1]}"
     finally:
+        for started in runner.sites:
+            await started.stop()
+        await finish_requests()
         await runner.cleanup()
 
 

@@ -201,7 +201,8 @@ class Outbox:
         tell = telling(self._runner.progress, parcel.attempt, "saving its outputs to their keys")
         for delay_s in reconnect_delays(10):
             try:
-                return await self.reporter.send([parcel.report])
+                await self.reporter.send([parcel.report])
+                return
             except LinkDown as error:
                 if error.refusal and error.refusal.code in _FINAL_CODES:
                     raise error.refusal from None

@@ -19,7 +19,7 @@ from msgspec import Raw, Struct
 
 from app.disk import sync
 from app.jobs.scratch import Output
-from app.protocol import NULL, AttemptId, Report, attempt_path
+from app.protocol import AttemptId, Report, attempt_path
 from app.streams import in_thread, settled
 
 log = logging.getLogger("towline.worker")
@@ -152,8 +152,6 @@ class Spool:
     def _parcel(self, entry: _Entry) -> Parcel:
         *report, outputs = msgspec.structs.astuple(entry)
         parcel = Parcel(Report(*report), {})
-        if bytes(entry.result) == b"null":
-            parcel.report.result = NULL
         for role, (file, name) in outputs.items():
             parcel.outputs[role] = Output(self._folder / file, name)
         return parcel

@@ -146,3 +146,15 @@ async def together(ctx, payload):
 async def thread(ctx, payload):
     Path(payload).write_text(str(int("WORKER_TOKEN" in os.environ)))
     await asyncio.to_thread(time.sleep, 600)
+
+
+@job("poison")
+async def poison(ctx, payload):
+    await asyncio.sleep(0.05)
+    os._exit(9)
+
+
+@job("blocking.once", rerun=False, max_attempts=1)
+def blocking_once(ctx, payload):
+    Path(payload).write_text(str(os.getpid()))
+    time.sleep(600)

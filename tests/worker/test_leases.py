@@ -6,15 +6,11 @@ import socket
 
 import aiohttp.web
 import pytest
-from support import alive, becomes, pids_in, relay, run, until, working
+from support import alive, becomes, outcomes, pids_in, relay, run, until, working
 
 from app import transport
 from app.client import NewJob
 from app.errors import StartupError
-
-
-def outcomes(job):
-    return [attempt.outcome for attempt in job.history]
 
 
 async def test_a_killed_workers_six_hour_job_is_back_within_a_lease(processes, sql, tmp_path):
