@@ -13,6 +13,7 @@ from typing import IO
 
 from app.jobs import watchdog_program
 from app.jobs.watchdog_program import ENTRY
+from app.settings import PRIVATE_NAMES
 
 
 class Watchdog:
@@ -33,7 +34,9 @@ class Watchdog:
                 stdin=subprocess.PIPE,
                 stdout=self._table,
                 stderr=subprocess.DEVNULL,
-                env={name: value for name, value in os.environ.items() if name.startswith("LD_")},
+                env={
+                    name: value for name, value in os.environ.items() if name not in PRIVATE_NAMES
+                },
                 start_new_session=True,
             )
 
