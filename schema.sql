@@ -28,10 +28,12 @@ CREATE TABLE towline.jobs (
     key text COLLATE "C",
     meta text,
     payload text NOT NULL,
-    files text -- Its inputs, and the keys to save its outputs to.
+    files text, -- Its inputs, and the keys to save its outputs to.
+    name text COLLATE "C"
 );
 CREATE UNIQUE INDEX jobs_key ON towline.jobs (type, key) WHERE key IS NOT NULL;
 CREATE INDEX jobs_group ON towline.jobs (group_name, id) WHERE group_name IS NOT NULL;
+CREATE INDEX jobs_name ON towline.jobs (name, id) WHERE name IS NOT NULL;
 
 -- Groups sit on a ring, and claims go round it. Seats come from a hash, not from the order of
 -- names, where a stream of ever higher names would keep a claim from coming round again.
@@ -75,7 +77,7 @@ CREATE TABLE towline.running (
 ) WITH (vacuum_truncate = false);
 
 CREATE TYPE towline.outcome AS ENUM (
-    'done', 'failed', 'cancelled', 'lost', 'interrupted', 'returned'
+    'done', 'failed', 'cancelled', 'lost', 'interrupted', 'returned', 'released'
 );
 
 -- A job's end, with its last attempt. There is no token if it was cancelled in the queue, or was
@@ -165,7 +167,8 @@ CREATE TABLE towline.workers (
     heartbeat_at timestamptz, -- Only this renews leases: a claim says nothing of what is held.
     stopped boolean NOT NULL DEFAULT false,
     lapsed boolean NOT NULL DEFAULT false, -- It has lost jobs, and has not yet said what it holds.
-    not_claiming text
+    not_claiming text,
+    host text -- In hub_apps.
 );
 
 -- One row. The id tells a worker whose spool it has found; the leader is the web that does chores.
@@ -251,6 +254,36 @@ END $$;
 CREATE TRIGGER let_go_of_files AFTER DELETE ON towline.jobs REFERENCING OLD TABLE AS removed
     FOR EACH STATEMENT EXECUTE FUNCTION towline.let_go_of_files();
 
+-- What the Laravel hub knows of a job beside its row. It outlasts the job by the dedup window.
+CREATE TABLE towline.hub_jobs (
+    job_id bigint PRIMARY KEY,
+    received_at timestamptz NOT NULL DEFAULT now(),
+    delay_s integer NOT NULL,
+    key bytea UNIQUE, -- For its app and uuid; null once that uuid may make a new job.
+    slug text COLLATE "C" NOT NULL,
+    path text NOT NULL,
+    backoff_s integer[] NOT NULL,
+    repost_token bigint, -- The attempt during which it was posted again: a release, or a resend.
+    repost_due_at timestamptz,
+    repost_differs boolean
+);
+CREATE INDEX hub_jobs_slug ON towline.hub_jobs (slug);
+
+CREATE TABLE towline.hub_environments (
+    slug text COLLATE "C" PRIMARY KEY,
+    since timestamptz NOT NULL DEFAULT now() -- Its first job, or its last resume.
+);
+
+-- With a remote hub, each app that a host has announced.
+CREATE TABLE towline.hub_apps (
+    host text,
+    path text,
+    worker text NOT NULL,
+    checked_at timestamptz NOT NULL DEFAULT now(),
+    missing_since timestamptz,
+    PRIMARY KEY (host, path)
+);
+
 CREATE VIEW towline.job_status AS
 SELECT j.id, j.type, j.queue, j.group_name, j.priority, j.key,
        CASE WHEN f.status IS NOT NULL THEN f.status::text
@@ -260,7 +293,7 @@ SELECT j.id, j.type, j.queue, j.group_name, j.priority, j.key,
        j.max_attempts, j.timeout_s, j.created_at, s.due_at,
        coalesce(f.started_at, r.started_at) AS started_at, f.finished_at,
        coalesce(f.worker, r.worker) AS worker, j.meta, j.payload, f.result, f.error,
-       j.files, r.progress
+       j.files, r.progress, j.name
 FROM towline.jobs j
 LEFT JOIN towline.finished f ON f.job_id = j.id
 LEFT JOIN towline.running r ON r.job_id = j.id
@@ -282,13 +315,13 @@ BEGIN
 END $$;
 
 -- Stores jobs, given as parallel arrays. The first five may stop after one value, which then holds
--- for all; the next six may be null. A job whose key is taken is not stored: it gets the id of the
+-- for all; the next seven may be null. A job whose key is taken is not stored: it gets the id of the
 -- key's holder, and its position is listed in "duplicates".
 CREATE FUNCTION towline.enqueue(
     types text[], queues text[], priorities smallint[], max_attempts integer[],
     timeouts_s double precision[], group_names text[], keys text[], metas text[],
-    delays_s double precision[], run_ats timestamptz[], files text[], payloads text[],
-    OUT ids bigint[], OUT duplicates integer[]
+    delays_s double precision[], run_ats timestamptz[], files text[], names text[],
+    payloads text[], OUT ids bigint[], OUT duplicates integer[]
 ) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     fresh integer[];
@@ -302,7 +335,7 @@ BEGIN
         SELECT ids[i], now(), coalesce(timeouts_s[i], timeouts_s[1]),
                coalesce(max_attempts[i], max_attempts[1]), coalesce(priorities[i], priorities[1]),
                coalesce(types[i], types[1]), coalesce(queues[i], queues[1]),
-               group_names[i], NULL, metas[i], payloads[i], files[i]
+               group_names[i], NULL, metas[i], payloads[i], files[i], names[i]
         FROM unnest(fresh) i;
     ELSE
         -- Someone's open transaction may hold a key. The caller then tries each request alone.
@@ -311,7 +344,7 @@ BEGIN
         SELECT ids[i], now(), coalesce(timeouts_s[i], timeouts_s[1]),
                coalesce(max_attempts[i], max_attempts[1]), coalesce(priorities[i], priorities[1]),
                coalesce(types[i], types[1]), coalesce(queues[i], queues[1]),
-               group_names[i], keys[i], metas[i], payloads[i], files[i]
+               group_names[i], keys[i], metas[i], payloads[i], files[i], names[i]
         FROM unnest(fresh) i
         ON CONFLICT (type, key) WHERE key IS NOT NULL DO NOTHING;
 
@@ -410,7 +443,8 @@ CREATE TYPE towline.lane AS (
 -- The next lanes round the ring at one priority, after last_seat, among the given (type, queue)
 -- pairs. Each costs one probe, and the walk ends once there are as many lanes as jobs are wanted.
 CREATE FUNCTION towline.next_lanes(
-    pairs towline.lane[], tier smallint, last_seat bigint, wanted integer, passed_over bigint[]
+    pairs towline.lane[], tier smallint, last_seat bigint, wanted integer, passed_over bigint[],
+    open_apps bigint[], shut_apps bigint[]
 ) RETURNS towline.lane[] LANGUAGE plpgsql AS $$
 DECLARE
     ring_end CONSTANT bigint := 4611686018427387903;
@@ -424,7 +458,9 @@ BEGIN
             SELECT w.type, w.queue, w.cost, next.seat, next.job_id, next.seat <= last_seat,
                    next.job_id <> ALL (passed_over) AND (
                        SELECT true FROM towline.pauses
-                       WHERE scope = 'group' AND towline.seat(name) = next.seat LIMIT 1) IS NULL,
+                       WHERE scope = 'group' AND towline.seat(name) = next.seat LIMIT 1) IS NULL
+                   AND (w.type <> 'laravel.job' OR coalesce(next.seat = ANY (open_apps), true)
+                                               AND coalesce(next.seat <> ALL (shut_apps), true)),
                    w.lanes_before + w.open::integer
             FROM walk w, LATERAL (
                 (SELECT r.seat, r.job_id FROM towline.ready r
@@ -473,6 +509,11 @@ BEGIN
               FROM dealt WHERE spent_before < budget GROUP BY lane) counted);
 END $$;
 
+CREATE TYPE towline.claimed AS (
+    job_id bigint, type text, attempt integer, timeout_s double precision, queue text,
+    group_name text, payload text, files text, alone boolean, priority smallint, seat bigint
+);
+
 -- Moves jobs from ready to running, and returns them in the order in which they should start:
 -- lowest priority first; within a priority, groups take turns; within a group, oldest first.
 --
@@ -482,11 +523,9 @@ END $$;
 CREATE FUNCTION towline.claim(
     types text[], costs double precision[], queues text[],
     budget double precision, max_jobs integer, max_bytes bigint, last_seats bigint[],
-    token bigint, instance bigint, claim_number bigint, worker text, grace_s double precision
-) RETURNS TABLE (
-    job_id bigint, type text, attempt integer, timeout_s double precision, queue text,
-    group_name text, payload text, files text, alone boolean, priority smallint, seat bigint
-) LANGUAGE plpgsql
+    token bigint, instance bigint, claim_number bigint, worker text, grace_s double precision,
+    open_apps bigint[] DEFAULT NULL, shut_apps bigint[] DEFAULT NULL -- Seats, for hub_claim.
+) RETURNS SETOF towline.claimed LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan
 AS $$
@@ -528,7 +567,8 @@ BEGIN
     WHILE tier IS NOT NULL AND budget > 0 AND max_jobs > 0 AND max_bytes > 0 LOOP
         wanted := least(max_jobs, ceil(budget / cheapest));
         lanes := towline.next_lanes(
-            pairs, tier, coalesce(last_seats[tier + 1], -1), wanted, passed_over);
+            pairs, tier, coalesce(last_seats[tier + 1], -1), wanted, passed_over, open_apps,
+            shut_apps);
         IF cardinality(lanes) = 0 THEN
             SELECT min(next.priority) INTO tier FROM unnest(pairs) p, LATERAL (
                 SELECT r.priority FROM towline.ready r
@@ -600,6 +640,43 @@ BEGIN
          LATERAL (SELECT * FROM towline.jobs WHERE id = t.id LIMIT 1) j;
 END $$;
 
+-- A claim that takes only the hub jobs whose app is on its worker's host, if `remote`, and only
+-- while their app has fewer than per_app running, if that is given.
+CREATE FUNCTION towline.hub_claim(
+    types text[], costs double precision[], queues text[],
+    budget double precision, max_jobs integer, max_bytes bigint, last_seats bigint[],
+    token bigint, instance bigint, claim_number bigint, worker text, grace_s double precision,
+    remote boolean, per_app integer
+) RETURNS SETOF towline.claimed LANGUAGE plpgsql SET jit = off AS $$
+DECLARE
+    open_apps bigint[] := CASE WHEN remote THEN ARRAY(
+        SELECT towline.seat(substring(a.path FROM '[^/]*$'))
+        FROM towline.hub_apps a JOIN towline.workers w USING (host)
+        WHERE w.instance = hub_claim.instance AND a.missing_since IS NULL) END;
+    job towline.claimed;
+BEGIN
+    IF per_app IS NULL THEN
+        RETURN QUERY SELECT * FROM towline.claim(
+            types, costs, queues, budget, max_jobs, max_bytes, last_seats, token, instance,
+            claim_number, worker, grace_s, open_apps);
+        RETURN;
+    END IF;
+    PERFORM pg_advisory_xact_lock(hashtext('towline.hub_claim'));
+    FOR taken IN 1 .. max_jobs LOOP -- One at a time, since each may fill its app's share.
+        SELECT * INTO job FROM towline.claim(
+            types, costs, queues, budget, 1, max_bytes, last_seats, token, instance, claim_number,
+            worker, grace_s, open_apps, ARRAY(
+                SELECT towline.seat(h.slug) FROM towline.running r,
+                    LATERAL (SELECT slug FROM towline.hub_jobs WHERE job_id = r.job_id LIMIT 1) h
+                GROUP BY h.slug HAVING count(*) >= per_app));
+        EXIT WHEN NOT FOUND;
+        RETURN NEXT job;
+        last_seats[job.priority + 1] := job.seat;
+        budget := budget - costs[array_position(types, job.type)];
+        max_bytes := max_bytes - octet_length(job.payload);
+    END LOOP;
+END $$;
+
 -- Ends attempts, given as parallel arrays in order of job id, and returns the positions of those
 -- that no longer held their job. A null outcome is "done", and the last four arrays may be null.
 -- With a retry delay a job goes back to the queue; without, it is finished. Everything is written
@@ -666,6 +743,7 @@ DECLARE
     live towline.running;
     full_disks integer;
     verdict text;
+    spent integer;
     again_ids bigint[];
     again_spent integer[];
 BEGIN
@@ -682,8 +760,16 @@ BEGIN
         SELECT count(*) INTO full_disks FROM towline.past_attempts
         WHERE job_id = live.job_id AND outcome = 'interrupted' AND error IS NOT NULL
           AND NOT forgiven AND how = 'interrupted' AND reasons[i] IS NOT NULL;
+        spent := live.attempt - 1;
+        IF live.exclusive_until IS NOT NULL THEN
+            -- A hub job goes on: at no cost if it had released itself, or else while it has tries.
+            SELECT CASE WHEN h.repost_token = live.token AND h.repost_differs THEN spent
+                        WHEN live.attempt < j.max_attempts THEN live.attempt END
+            INTO spent FROM towline.hub_jobs h JOIN towline.jobs j ON j.id = h.job_id
+            WHERE h.job_id = live.job_id;
+        END IF;
         verdict := CASE
-            WHEN live.exclusive_until IS NOT NULL THEN format(
+            WHEN spent IS NULL THEN format(
                 'outcome unknown: it was %s on %s after it had begun, and has rerun = false; '
                 'check what it did before you retry it', how, live.worker)
             WHEN (SELECT count(*) FROM towline.losses(live.job_id) WHERE alone) >= 5 THEN
@@ -698,10 +784,10 @@ BEGIN
         ELSIF full_disks > 0 THEN
             INSERT INTO towline.scheduled VALUES (
                 live.job_id, now() + make_interval(secs => disk_pause_s * 2 ^ (full_disks - 1)),
-                live.attempt - 1);
+                spent);
         ELSE
             again_ids := again_ids || live.job_id;
-            again_spent := again_spent || live.attempt - 1;
+            again_spent := again_spent || spent;
         END IF;
         IF how = 'lost' AND (live.instance = ANY (instances)) IS NOT TRUE THEN
             instances := instances || live.instance;
@@ -802,7 +888,7 @@ END $$;
 
 -- Finishes a job as cancelled, unless it has ended. Returns its status afterwards (null if there
 -- is no such job), and the worker that has to stop it.
-CREATE FUNCTION towline.cancel(id bigint, OUT status text, OUT instance bigint)
+CREATE FUNCTION towline.cancel(id bigint, why text, OUT status text, OUT instance bigint)
 LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off
 AS $$
@@ -824,7 +910,7 @@ BEGIN
     END LOOP;
     INSERT INTO towline.finished
     VALUES (id, live.token, live.started_at, now(), coalesce(live.attempt, 0), 'cancelled',
-            live.worker);
+            live.worker, NULL, why);
     IF live.exclusive_until IS NOT NULL THEN
         DELETE FROM towline.stopping WHERE job_id = id;
         INSERT INTO towline.stopping VALUES (id, live.token, live.instance, live.exclusive_until);
@@ -972,6 +1058,55 @@ BEGIN
         RETURN NULL;
     END IF;
     RETURN last_id;
+END $$;
+
+-- Stores a Laravel app's post as a job, and says whether it did. A uuid that is known makes none;
+-- if its job is running, the post is noted for when the child has ended.
+CREATE FUNCTION towline.hub_accept(
+    post_key bytea, app_slug text, app_path text, queue text, name text, tries integer,
+    timeout_s integer, backoff integer[], delay integer, payload text, window_s double precision
+) RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    first towline.hub_jobs;
+    job record;
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('towline.hub_accept'), hashtext(post_key::text));
+    SELECT * INTO first FROM towline.hub_jobs WHERE key = post_key;
+    IF FOUND THEN
+        UPDATE towline.hub_jobs h
+        SET repost_token = r.token, repost_due_at = now() + make_interval(secs => delay),
+            repost_differs = delay <> h.delay_s
+        FROM towline.running r WHERE h.job_id = first.job_id AND r.job_id = first.job_id
+          AND (h.repost_token IS DISTINCT FROM r.token OR delay <> h.delay_s);
+        SELECT status INTO job FROM towline.jobs_by_id(ARRAY[first.job_id]);
+        IF job.status IN ('queued', 'running')
+           OR first.received_at > now() - make_interval(secs => window_s) THEN
+            RETURN false;
+        END IF;
+        UPDATE towline.hub_jobs SET key = NULL WHERE job_id = first.job_id;
+    END IF;
+    INSERT INTO towline.hub_environments VALUES (app_slug) ON CONFLICT DO NOTHING;
+    INSERT INTO towline.hub_jobs
+    SELECT ids[1], now(), delay, post_key, app_slug, app_path, backoff FROM towline.enqueue(
+        '{laravel.job}', ARRAY[queue], '{5}', ARRAY[tries], ARRAY[timeout_s], ARRAY[app_slug], NULL,
+        NULL, ARRAY[delay], NULL, NULL, ARRAY[name], ARRAY[payload]);
+    RETURN true;
+END $$;
+
+CREATE FUNCTION towline.hub_runs(job_ids bigint[], tokens bigint[]) RETURNS TABLE (
+    job_id bigint, token bigint, slug text, path text, runs bigint,
+    reposted_for_s double precision, surely_released boolean
+) LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    SELECT u.id, u.token, h.slug, h.path,
+           (SELECT count(*) + 1 FROM towline.past_attempts p
+            WHERE p.job_id = u.id AND NOT p.forgiven),
+           CASE WHEN h.repost_token = u.token
+                THEN greatest(date_part('epoch', h.repost_due_at - now()), 0) END,
+           h.repost_differs
+    FROM unnest(job_ids, tokens) u (id, token),
+         LATERAL (SELECT * FROM towline.hub_jobs j WHERE j.job_id = u.id LIMIT 1) h;
 END $$;
 
 INSERT INTO towline.migrations (version) VALUES (2);

@@ -8,6 +8,8 @@ from typing import Any
 
 import click
 
+from app.env_commands import env
+
 EXIT_WITHIN_S = 2
 
 
@@ -18,6 +20,9 @@ def main() -> None:
 
     Settings come from the environment, then from .env in this folder.
     """
+
+
+main.add_command(env)
 
 
 @main.command()

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import math
 import os
 import tempfile
+import time
 import uuid
 from collections.abc import Iterable, Mapping
 from datetime import datetime
@@ -20,6 +22,7 @@ from app.wire import (
     MAX_WAIT_S,
     Accepted,
     AcceptedBatch,
+    Environment,
     File,
     Job,
     JobPage,
@@ -45,6 +48,7 @@ class JobOptions(TypedDict, total=False):
     max_attempts: int | None
     timeout: float | None
     key: str | None
+    name: str | None
     meta: Any
     files: dict[str, str | StoreKey] | None
     save_to: dict[str, str] | None
@@ -101,12 +105,14 @@ class Client:
         type: str | None = None,
         queue: str | None = None,
         group: str | None = None,
+        name: str | None = None,
         limit: int = 50,
         cursor: str | None = None,
     ) -> JobPage:
         """One page, newest first. Pass its `cursor` to get the next."""
-        given = {"status": status, "type": type, "queue": queue, "group": group, "cursor": cursor}
-        query = {name: value for name, value in given.items() if value} | {"limit": str(limit)}
+        given = {"status": status, "type": type, "queue": queue, "group": group, "name": name}
+        given |= {"limit": str(limit), "cursor": cursor}
+        query = {field: value for field, value in given.items() if value}
         return await self._call(JobPage, "GET", "/v1/jobs", query=query)
 
     async def cancel(self, job_id: int) -> Job:
@@ -127,6 +133,38 @@ class Client:
         self, *, type: str | None = None, queue: str | None = None, group: str | None = None
     ) -> None:
         await self._call(dict, "POST", "/v1/resume", Pause(type, queue, group))
+
+    async def envs(self) -> list[Environment]:
+        """The Laravel apps that have posted jobs."""
+        return (await self._call(dict[str, list[Environment]], "GET", "/v1/envs"))["envs"]
+
+    async def hold_env(self, slug: str, *, timeout: float | None = None) -> Environment:
+        """Returns once its running jobs have ended, or raises Refused with the code "timeout"."""
+        return await self._await_env(slug, "hold", timeout)
+
+    async def resume_env(self, slug: str) -> Environment:
+        return await self._call(Environment, "POST", _env_path(slug, "resume"))
+
+    async def wait_for_env(self, slug: str, *, timeout: float | None = None) -> Environment:
+        """Returns once nothing is due or running. Refused is "timeout" or "jobs_failed"."""
+        return await self._await_env(slug, "wait", timeout)
+
+    async def drop_env(self, slug: str) -> int:
+        """Returns how many jobs were cancelled."""
+        dropped = await self._call(dict[str, Any], "POST", _env_path(slug, "drop"), wait_s=60)
+        return int(dropped["cancelled"])
+
+    async def _await_env(self, slug: str, action: str, timeout: float | None) -> Environment:
+        """In steps that are short enough for a proxy."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+        while True:
+            step_s = round(min(max(deadline - time.monotonic(), 0), MAX_WAIT_S), 3)
+            try:
+                path, query = _env_path(slug, action), {"timeout": step_s}
+                return await self._call(Environment, "POST", path, query=query, wait_s=step_s)
+            except Refused as refused:
+                if refused.code != "timeout" or time.monotonic() >= deadline:
+                    raise
 
     async def upload(self, source: str | os.PathLike[str] | bytes, name: str | None = None) -> File:
         """Stores a file, given by its path or its content. Goes on after a cut."""
@@ -178,7 +216,13 @@ class Client:
         return msgspec.json.decode(content, type=answer)
 
 
+def _env_path(slug: str, action: str) -> str:
+    if slug in ("", ".", ".."):  # As from a variable that CI did not set.
+        raise ValueError(f'"{slug}" is not a slug')
+    return f"/v1/envs/{quote(slug, safe='')}/{action}"
+
+
 def _from_environment(name: str) -> str:
     if value := os.environ.get(name):
         return value
-    raise ValueError(f"pass the url and the token to Client, or set {name}")
+    raise ValueError(f"{name} is not set; set it, or pass the url and the token to Client")

@@ -71,7 +71,7 @@ def _deeper_than(json: bytes, levels: int) -> bool:
 def excerpt(text: str, characters: int = MAX_ERROR_CHARACTERS) -> str:
     """The head and tail of a text, with nothing in it that UTF-8 or Postgres would refuse."""
     if len(text) > characters:
-        gap = "\n[... cut ...]\n"
+        gap = "\n[... truncated ...]\n"
         half = (characters - len(gap)) // 2
         text = text[:half] + gap + text[-half:]
     return text.encode(errors="replace").decode().replace("\0", "\N{REPLACEMENT CHARACTER}")

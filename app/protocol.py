@@ -26,6 +26,11 @@ def attempt_path(job_id: int, token: int) -> str:
     return f"{job_id}-{token:016x}"
 
 
+# How a hub job's child ended: the web decides what follows. "released" is also for "cannot tell".
+ChildEnd = Literal["ran", "released", "absent"]
+Reported = Literal["done", "failed", "returned", "interrupted", ChildEnd]
+
+
 class ClaimRequest(Struct):
     """Asks for jobs until their types' costs add up to the budget. A cost of 1 is a whole slot."""
 
@@ -71,6 +76,18 @@ class Start(Struct):
 
 class StartAnswer(Struct):
     held: bool
+    paused: bool = False  # Its environment is held for a deploy, so it must go back.
+    retried: bool = False  # By hand.
+
+
+class AppList(Struct):
+    """The Laravel apps that a worker's machine has."""
+
+    protocol: int
+    instance: Int64
+    host: Name
+    worker: Name
+    paths: list[Annotated[str, Meta(max_length=4096, pattern=r"\A/[^\x00]*\Z")]]
 
 
 class Report(Struct, array_like=True, gc=False):
@@ -81,7 +98,7 @@ class Report(Struct, array_like=True, gc=False):
 
     job_id: Int64
     token: Int64
-    outcome: Literal["done", "failed", "returned", "interrupted"]
+    outcome: Reported
     result: Raw = NULL
     error: str | None = None
     fatal: bool = False  # Another attempt would fail too.
@@ -131,3 +148,4 @@ class HeartbeatAnswer(Struct):
     lease: float
     limits: Limits
     cluster: str  # The same for all webs on one database, whatever their address.
+    wants_apps: bool  # The hub is remote, so a worker must say which Laravel apps it has.

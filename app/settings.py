@@ -22,7 +22,9 @@ from app.limits import GIB, MIB, Limits
 T = TypeVar("T")
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 EMBEDDED = "embedded"
+DOTENV_NAMES: set[str] = set()  # Those that `load_dotenv` has read.
 _DEFAULT_LIMITS = Limits()
+_PRIVATE_RANGES = "127.0.0.0/8,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10,::1,fc00::/7"
 
 
 def load_dotenv(path: Path = Path(".env")) -> None:
@@ -42,6 +44,7 @@ def load_dotenv(path: Path = Path(".env")) -> None:
             raise StartupError(f"{path}, line {number}: write NAME=value, and close any quotes")
         if line.key and line.value is not None:
             values[line.key] = line.value
+    DOTENV_NAMES.update(values)
     for name, value in values.items():
         os.environ.setdefault(name, value)
 
@@ -67,10 +70,10 @@ def _integer(low: int, high: int) -> Callable[[str], int]:
     return parse
 
 
-def _seconds(low: float) -> Callable[[str], float]:
+def _seconds(low: float, unit: str = "seconds") -> Callable[[str], float]:
     def parse(text: str) -> float:
         if not (re.fullmatch(r"[0-9]{1,9}(\.[0-9]+)?", text) and float(text) >= low):
-            raise ValueError(f"a number of seconds, {low:g} or more, with no unit")
+            raise ValueError(f"a number of {unit}, {low:g} or more, with no unit")
         return float(text)
 
     return parse
@@ -133,6 +136,18 @@ def _token(text: str) -> str:
     if not re.fullmatch(r"[!-~]+", text):
         raise ValueError("ASCII without spaces, such as the output of: openssl rand -hex 32")
     return text
+
+
+def _route_prefix(text: str) -> str:
+    if not re.fullmatch(r"[\w/-]+", text, re.ASCII) or re.match(r"/?v1/?$", text):
+        raise ValueError("a path such as api, other than v1")
+    return f"/{text.strip('/')}".rstrip("/")
+
+
+def _php_binary(text: str) -> tuple[str, str]:
+    if not (found := re.fullmatch(r"([0-9]+\.[0-9]+) *= *(\S.*)", text)):
+        raise ValueError("versions and programs: 8.2=/usr/bin/php8.2,8.3=/usr/bin/php8.3")
+    return found[1], str(_path(found[2])) if "/" in found[2] else found[2]
 
 
 def _network(text: str) -> Network:
@@ -217,6 +232,7 @@ class Settings:
     app_jobs: tuple[Path, ...] = _setting(_list_of(_path), default_factory=_jobs_toml_if_present)
     state_dir: Path = _setting(_path, default_factory=_user_state_dir)
     require_https: bool = _setting(_boolean, default=True)
+    queue_worker_allowed_root: Path | None = _setting(_path, default=None)
 
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> Self:
@@ -271,12 +287,25 @@ class WebSettings(Settings):
     aws_secret_access_key: str | None = _secret(str, shared=True, default=None)
     aws_session_token: str | None = _secret(str, shared=True, default=None)
     aws_region: str | None = _setting(str, shared=True, default=None)
+    queue_worker_token: str | None = _secret(_token, default=None)
+    queue_worker_queue: str | None = _setting(_name, default=None)
+    queue_worker_require_https: bool | None = _setting(_boolean, default=None)
+    queue_worker_route_prefix: str = _setting(_route_prefix, default="/api")
+    queue_worker_dedup_window_hours: float = _setting(_seconds(0, "hours"), default=24.0)
+    queue_worker_max_timeout: int = _setting(_integer(1, 10**8), default=86400)
+    queue_worker_max_runs: int = _setting(_integer(1, 10_000), default=1000)
+    queue_worker_per_app_concurrency: int | None = _setting(_integer(1, 10_000), default=None)
+    queue_worker_allowed_ips: tuple[Network, ...] = _setting(
+        _list_of(_network), default=_list_of(_network)(_PRIVATE_RANGES)
+    )
+    queue_worker_remote: bool = _setting(_boolean, default=False)
 
     def __post_init__(self) -> None:
-        tokens = [token for token in (self.api_token, self.admin_token, self.worker_token) if token]
+        given = self.api_token, self.admin_token, self.worker_token, self.queue_worker_token
+        tokens = [token for token in given if token]
         if len(set(tokens)) < len(tokens):
             raise StartupError(
-                "API_TOKEN, ADMIN_TOKEN and WORKER_TOKEN must differ; "
+                "API_TOKEN, ADMIN_TOKEN, WORKER_TOKEN and QUEUE_WORKER_TOKEN must differ; "
                 "make each with: openssl rand -hex 32"
             )
         if self.tls_key and not self.tls_cert:
@@ -319,6 +348,9 @@ class WorkerSettings(Settings):
     worker_max_time: float = _setting(_seconds(0), default=0.0)
     worker_grace_seconds: float = _setting(_seconds(0), default=100.0)
     worker_spool_bytes: int = _setting(_integer(1024, 10**15 - 1), default=10 * GIB)
+    queue_worker_php_binaries: tuple[tuple[str, str], ...] = _setting(
+        _list_of(_php_binary), default=()
+    )
     whisper_model: str = _setting(_model, shared=True, default="openai/whisper-small")
 
     def __post_init__(self) -> None:

@@ -9,10 +9,11 @@ DEFAULT_QUEUE = "default"
 DEFAULT_PRIORITY = 5
 MAX_PRIORITY = 255
 MAX_WAIT_S = 25  # Below the idle timeouts of common proxies.
+LARAVEL_JOB = "laravel.job"
 SHA256_HEADER = "X-Checksum-Sha256"
 MAX_FILES = 1000  # Inputs of one job; and outputs.
 FILE_ROLE = r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}"
-_TEN_YEARS_S = 10 * 365 * 86400
+TEN_YEARS_S = 10 * 365 * 86400
 
 # Each description completes the sentence "<field> must be ..." in an error.
 Name = Annotated[
@@ -28,10 +29,10 @@ Priority = Annotated[
     int, Meta(ge=0, le=MAX_PRIORITY, description="a whole number from 0 (first) to 255")
 ]
 Delay = Annotated[
-    float, Meta(ge=0, le=_TEN_YEARS_S, description="a number of seconds, from 0 to ten years")
+    float, Meta(ge=0, le=TEN_YEARS_S, description="a number of seconds, from 0 to ten years")
 ]
 Timeout = Annotated[
-    float, Meta(gt=0, le=_TEN_YEARS_S, description="a number of seconds, above 0, up to ten years")
+    float, Meta(gt=0, le=TEN_YEARS_S, description="a number of seconds, above 0, up to ten years")
 ]
 MaxAttempts = Annotated[int, Meta(ge=1, le=10_000, description="a whole number from 1 to 10000")]
 Moment = Annotated[
@@ -49,7 +50,7 @@ FileName = Annotated[
 ]
 Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z", description="64 lower-case hex digits")]
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
-Outcome = Literal["done", "failed", "cancelled", "lost", "interrupted"]
+Outcome = Literal["done", "failed", "cancelled", "lost", "interrupted", "released"]
 ENDED = frozenset({"done", "failed", "cancelled"})
 
 
@@ -89,6 +90,7 @@ class NewJob(Struct, forbid_unknown_fields=True, omit_defaults=True):
     meta: Any = None
     files: Files | None = None
     save_to: SaveTo | None = None
+    name: Name | None = None
 
 
 class File(Struct, omit_defaults=True):
@@ -168,6 +170,7 @@ class JobSummary(Struct):
     group: str | None
     priority: int
     key: str | None
+    name: str | None
     status: Status
     attempts: int
     max_attempts: int
@@ -221,6 +224,17 @@ class Stats(Struct):
     jobs: dict[Status, int]
     paused: list[Pause]
     workers: list[WorkerInfo]
+
+
+class Environment(Struct):
+    """One Laravel app's jobs."""
+
+    slug: str
+    held: bool
+    due: int
+    delayed: int
+    running: int
+    failed: int  # Since its last resume.
 
 
 class Problem(Struct):

@@ -75,7 +75,7 @@ class ChildPool:
     async def call(self, context: Context) -> Raw:
         child = self._take_idle(context._job_type) or await self._start(context._job_type)
         try:
-            child.group.set_deadline(context._kill_at)
+            child.group.set_deadline(context._start.kill_at)
             answer = await child.call(context)
             child.group.set_deadline(None)
         except BaseException:

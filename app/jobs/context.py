@@ -6,7 +6,7 @@ import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from msgspec.structs import astuple
 
@@ -23,6 +23,16 @@ if TYPE_CHECKING:
     from app.jobs.runner import Runner
 
 Argument = str | os.PathLike[str]
+
+
+class Started(NamedTuple):
+    """What came of telling the web that an attempt begins."""
+
+    kill_at: float | None  # For the watchdog, on its own clock.
+    retried: bool
+
+
+_UNANNOUNCED = Started(None, retried=False)
 
 
 def _progress(fraction: float | None, message: str | None) -> Progress:
@@ -112,8 +122,8 @@ class Context(_JobFacts):
             )
 
     @property
-    def _kill_at(self) -> float | None:
-        return self._runner.kill_at.get((self._job.job_id, self._job.token))
+    def _start(self) -> Started:
+        return self._runner.starts.get((self._job.job_id, self._job.token), _UNANNOUNCED)
 
     def _scratch(self) -> Scratch:
         if self._callers is None:
@@ -157,7 +167,7 @@ class Context(_JobFacts):
                 cwd=cwd,
                 max_stdout_bytes=self._runner.limits.payload_bytes,
                 watchdog=self._runner.watchdog,
-                kill_at=self._kill_at,
+                kill_at=self._start.kill_at,
                 on_line=on_line,
             )
         except OSError as error:

@@ -5,6 +5,7 @@ import traceback
 from dataclasses import dataclass
 
 from app.limits import OverLimit, excerpt
+from app.protocol import ChildEnd
 
 
 class JobError(Exception):
@@ -13,6 +14,13 @@ class JobError(Exception):
     def __init__(self, message: str, *, fatal: bool = False) -> None:
         super().__init__(message)
         self.fatal = fatal
+
+
+class EndsAs(Exception):
+    """Ends a hub job's attempt, and leaves it to the web to say what that means."""
+
+    def __init__(self, outcome: ChildEnd) -> None:
+        self.outcome = outcome
 
 
 class ProgramFailed(Exception):

@@ -18,7 +18,7 @@ from msgspec import Meta, Raw, Struct
 from app.errors import StartupError
 from app.jobs import sandbox
 from app.jobs.payload_fields import PayloadFields
-from app.settings import PRIVATE_NAMES
+from app.settings import PRIVATE_NAMES, WorkerSettings
 from app.validation import explain
 from app.wire import Delay, FileName, FileRole, MaxAttempts, Name, Timeout
 
@@ -105,7 +105,10 @@ class JobType:
     placeholders: Sequence[str] = ()
     folder: Path | None = None  # Where a relative `cwd` starts, if not beside `file`.
     payload_type: Any = None  # What the payload is checked against, and decoded as.
-    settings: Mapping[str, str] = field(default_factory=dict)  # Ours that `pass_env` may name.
+    settings: WorkerSettings | None = None  # Set by the worker that offers it.
+    needs: Callable[[WorkerSettings], str | None] = lambda _: None  # Says what is lacking.
+    own_timeout_s: float = 0  # Its handler keeps the timeout itself, and gets this long to do so.
+    internal: bool = False  # Only Towline makes its jobs.
     built_in: bool = False
     _programs: dict[str, str] = field(default_factory=dict, init=False)
 
@@ -132,9 +135,15 @@ class JobType:
 
     @cached_property
     def environment(self) -> Mapping[str, str]:
+        ours = {}
+        if settings := self.settings:  # They have defaults, so the environment may lack them.
+            ours = {
+                "WHISPER_MODEL": settings.whisper_model,
+                "WORKER_CORES": str(settings.worker_cores),
+            }
         inherited = {
             name: value
-            for name, value in {**os.environ, **self.settings}.items()
+            for name, value in {**os.environ, **ours}.items()
             if _INHERITED.fullmatch(name) or name in self.options.pass_env
         }
         return inherited | self.options.env
@@ -162,6 +171,8 @@ class JobType:
         """What keeps this machine from running the type, if anything does."""
         if self.handler is None:
             return "it has no `run`, so it is for workers in other languages"
+        if self.settings and (lacking := self.needs(self.settings)):
+            return lacking
         if not os.path.isdir(self.cwd):
             return f"its folder {self.cwd} does not exist"
         for program in self.options.requires:

@@ -33,7 +33,9 @@ class Capture:
         if self.size <= 2 * _TAIL_BYTES:
             return (self.head + self.tail).decode(errors="replace")
         tail = (self.head[-_TAIL_BYTES:] + self.tail)[-_TAIL_BYTES:]
-        return (self.head[:_TAIL_BYTES] + b"\n[... cut ...]\n" + tail).decode(errors="replace")
+        return (self.head[:_TAIL_BYTES] + b"\n[... truncated ...]\n" + tail).decode(
+            errors="replace"
+        )
 
 
 class Lines:

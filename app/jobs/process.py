@@ -26,6 +26,7 @@ class Finished:
     code: int
     _stdout: Capture
     _stderr: Capture
+    timed_out: bool = False
 
     @property
     def stdout_bytes(self) -> bytes:
@@ -133,11 +134,12 @@ async def run_program(
     max_stdout_bytes: int,
     watchdog: Watchdog,
     kill_at: float | None = None,
+    timeout_s: float | None = None,
     on_line: Callable[[str], object] | None = None,
 ) -> Finished:
     """Runs a program to its end. Whatever it leaves running is killed, on cancellation too."""
     pipes: list[Input | Output] = []
-    lines = Lines(on_line) if on_line else None
+    lines, timed_out = Lines(on_line) if on_line else None, False
 
     def watch_pipes() -> None:
         for pipe in pipes:
@@ -161,7 +163,11 @@ async def run_program(
             cwd=cwd,
         )
         try:
-            code = await group.leader.wait()
+            exiting = group.leader.wait()
+            await (exiting if timeout_s is None else asyncio.wait_for(exiting, timeout_s))
+        except TimeoutError:
+            timed_out = True
+            await group.stop()
         except asyncio.CancelledError:
             await group.stop()
             raise
@@ -172,4 +178,5 @@ async def run_program(
             pipe.close()
     if lines:
         lines.end()
-    return Finished(code, out.capture, err.capture)
+    assert group.leader.returncode is not None
+    return Finished(group.leader.returncode, out.capture, err.capture, timed_out)

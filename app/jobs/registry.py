@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Raw
 
 from app.errors import StartupError
+from app.jobs import laravel_job
 from app.jobs.context import Context
 from app.jobs.job_type import JobType, Options
 from app.jobs.python_jobs import read_python
@@ -25,6 +26,7 @@ async def _noop(ctx: Context, payload: Raw) -> None:
 
 def _built_in() -> Iterator[JobType]:
     yield JobType("noop", Options(), _noop, Path(__file__))
+    yield laravel_job.JOB_TYPE
     for name in BUILT_IN:
         module = importlib.import_module(f"app.jobs.{name}")
         yield from read_python(Path(str(module.__file__)))
@@ -40,7 +42,8 @@ def load_registry(files: Iterable[Path]) -> Registry:
             raise StartupError(f"APP_JOBS: {file} is not a file that can be read; check the path")
 
     def add(new: JobType) -> None:
-        if new.name in types and types[new.name].built_in and types[new.name].source != new.source:
+        old = types.get(new.name)
+        if old and old.built_in and not old.internal and old.source != new.source:
             del types[new.name]  # The user's own takes its place.
         old = types.setdefault(new.name, new)
         same_function = old.source and (old.source, old.options) == (new.source, new.options)

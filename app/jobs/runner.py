@@ -8,8 +8,8 @@ from typing import Any
 
 from app.disk import NO_ROOM, spare_bytes
 from app.jobs.child_pool import ChildPool
-from app.jobs.context import Context
-from app.jobs.failures import Failure, JobError
+from app.jobs.context import Context, Started
+from app.jobs.failures import EndsAs, Failure, JobError
 from app.jobs.job_type import JobType
 from app.jobs.process import TERM_GRACE_S, keep_inherited_descriptors_to_ourselves
 from app.jobs.progress import ProgressBoard
@@ -33,7 +33,7 @@ class Runner:
         self.children = ChildPool(self.watchdog, max_idle=concurrency)
         self.progress = ProgressBoard()
         self.scratches: dict[AttemptId, Scratch] = {}  # Whoever ends an attempt removes its own.
-        self.kill_at: dict[AttemptId, float] = {}  # For the watchdog, on its own clock.
+        self.starts: dict[AttemptId, Started] = {}  # Of those with rerun = false.
         self._scratch_parent, self._cores, self._running = scratch_parent, cores, 0
 
     def scratch_for(self, job: ClaimedJob) -> Scratch:
@@ -67,6 +67,8 @@ class Runner:
                 self._check_outputs(job, job_type)
                 report.publish = bool(job.files and job.files.save_to)
             return report
+        except EndsAs as end:
+            return Report(job.job_id, job.token, end.outcome)
         except GeneratorExit:
             raise
         except BaseException as error:

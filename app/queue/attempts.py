@@ -36,6 +36,7 @@ class Claim:
     max_jobs: int
     grace_s: float | None = None  # Given, its jobs are held for their timeout plus this.
     token: int = field(default_factory=new_token)
+    hub_rules: tuple[bool, int | None] | None = None  # towline.hub_claim's, where any apply.
 
     @property
     def holder(self) -> tuple[int, int, int, str, float | None]:
@@ -55,9 +56,14 @@ class Turns:
         self.last_seats[priority] = seat
 
 
+_ARGUMENTS = "$1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12"
+_CLAIM = f"SELECT * FROM towline.claim({_ARGUMENTS})"
+_HUB_CLAIM = f"SELECT * FROM towline.hub_claim({_ARGUMENTS}, $13, $14)"
+
+
 async def claim(db: Database, claim: Claim, turns: Turns, max_bytes: int) -> list[ClaimedJob]:
     rows = await db.functions.fetch(
-        "SELECT * FROM towline.claim($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)",
+        _HUB_CLAIM if claim.hub_rules else _CLAIM,
         list(claim.costs),
         list(claim.costs.values()),
         claim.queues,
@@ -66,6 +72,7 @@ async def claim(db: Database, claim: Claim, turns: Turns, max_bytes: int) -> lis
         max_bytes,
         turns.last_seats,
         *claim.holder,
+        *(claim.hub_rules or ()),
     )
     for priority, seat in dict(map(itemgetter(9, 10), rows)).items():
         turns.served(priority, seat)

@@ -29,6 +29,7 @@ class JobRow(Struct, gc=False):
     delay_s: float | None
     run_at: datetime | None
     files: str | None
+    name: str | None
     payload: str
 
 
@@ -43,12 +44,12 @@ async def enqueue(db: Database, jobs: Sequence[JobRow]) -> Stored:
     columns = list(zip(*map(astuple, jobs), strict=True))
     # Most columns hold one value throughout, and asyncpg is slow to encode an array's elements.
     always = [one[:1] if one.count(one[0]) == len(one) else one for one in columns[:5]]
-    optional = [one if any(one) else None for one in columns[5:11]]
+    optional = [one if any(one) else None for one in columns[5:12]]
     row = await db.inserts.fetchrow(
-        "SELECT * FROM towline.enqueue($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12)",
+        "SELECT * FROM towline.enqueue($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)",
         *always,
         *optional,
-        columns[11],
+        columns[12],
     )
     assert row
     return Stored(row["ids"], [i - 1 for i in row["duplicates"] or ()], any(optional[3:5]))
@@ -63,8 +64,8 @@ async def key_is_taken(db: Database, job: JobRow) -> bool:
 _HAND_OFF = """
     WITH job AS (
         INSERT INTO towline.jobs (
-            type, queue, priority, max_attempts, timeout_s, group_name, key, meta, payload)
-        SELECT $1::text, $2::text, $3, $4, $5::float8, $6::text, $7, $8, $9
+            type, queue, priority, max_attempts, timeout_s, group_name, key, meta, payload, name)
+        SELECT $1::text, $2::text, $3, $4, $5::float8, $6::text, $7, $8, $9, $15
         WHERE NOT EXISTS (
             SELECT FROM towline.pauses
             WHERE name = CASE scope WHEN 'type' THEN $1 WHEN 'queue' THEN $2 ELSE $6 END)
@@ -80,7 +81,9 @@ _HAND_OFF = """
 
 async def hand_off(connection: Connection, job: JobRow, claim: Claim) -> ClaimedJob | None:
     """Stores a job, due and without files, as claimed. Does nothing if it is paused or a repeat."""
-    job_id = await connection.fetchval(_HAND_OFF, *astuple(job)[:8], job.payload, *claim.holder)
+    job_id = await connection.fetchval(
+        _HAND_OFF, *astuple(job)[:8], job.payload, *claim.holder, job.name
+    )
     if job_id is None:
         return None
     return ClaimedJob(

@@ -12,13 +12,13 @@ from app.queue.database import Database
 from app.wire import File, Job, JobSummary, PastAttempt, Progress, Status
 
 _SUMMARY = """
-    id, type, queue, group_name AS "group", priority, key, status, attempts, max_attempts,
+    id, type, queue, group_name AS "group", priority, key, name, status, attempts, max_attempts,
     timeout_s AS timeout, created_at, due_at AS run_at, started_at, finished_at, worker, error,
     NULL AS waiting_for, progress
 """
 _MATCHES = """
     ($1::text IS NULL OR type = $1) AND ($2::text IS NULL OR queue = $2)
-    AND ($3::text IS NULL OR group_name = $3)
+    AND ($3::text IS NULL OR group_name = $3) AND ($6::text IS NULL OR name = $6)
 """
 _IN_TABLE = f"""
     SELECT job_id FROM towline.{{}} JOIN towline.jobs ON id = job_id
@@ -32,6 +32,7 @@ _NEWEST_IDS: dict[Status | None, str] = {
         (SELECT job_id FROM towline.ready
          WHERE ($1 IS NULL OR type = $1) AND ($2 IS NULL OR queue = $2)
            AND ($3 IS NULL OR seat = towline.seat($3)) AND job_id < $4
+           AND ($6 IS NULL OR (SELECT name FROM towline.jobs WHERE id = job_id) = $6)
          ORDER BY job_id DESC LIMIT $5)
         ORDER BY job_id DESC LIMIT $5
     """,
@@ -79,6 +80,7 @@ async def newest(
     type: str | None,
     queue: str | None,
     group: str | None,
+    name: str | None,
     before_id: int,
     limit: int,
 ) -> list[JobSummary]:
@@ -89,6 +91,7 @@ async def newest(
         group,
         before_id,
         limit,
+        name,
     )
     return [_summary(row) for row in rows]
 
@@ -100,7 +103,7 @@ async def statuses(db: Database, job_ids: Collection[int]) -> dict[int, Status]:
 
 async def cancel(db: Database, job_id: int) -> asyncpg.Record:
     """The job's `status` afterwards, and the `instance` of the worker that has to stop it."""
-    row = await db.functions.fetchrow("SELECT * FROM towline.cancel($1)", job_id)
+    row = await db.functions.fetchrow("SELECT * FROM towline.cancel($1, NULL)", job_id)
     assert row
     return row
 

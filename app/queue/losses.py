@@ -6,18 +6,19 @@ from typing import Literal, NamedTuple
 
 import asyncpg
 
-from app.protocol import EXCLUSIVE_MARGIN_S, AttemptId
+from app.protocol import EXCLUSIVE_MARGIN_S, AttemptId, StartAnswer
 from app.queue.database import Database
+from app.wire import LARAVEL_JOB
 
 
 def _columns(attempts: Collection[AttemptId]) -> tuple[list[int], list[int]]:
     return [job_id for job_id, _ in attempts], [token for _, token in attempts]
 
 
-async def begin(db: Database, attempt: AttemptId, *, alone: bool, once: bool) -> bool:
-    """Notes what a loss of the attempt would mean from now on. False if it is already lost."""
-    held = await db.queries.fetchval(
-        """
+async def begin(db: Database, attempt: AttemptId, *, alone: bool, once: bool) -> StartAnswer:
+    """Notes what a loss of the attempt would mean from now on."""
+    row = await db.queries.fetchrow(
+        f"""
         WITH others AS (
             UPDATE towline.running SET alone = NULL
             WHERE $3 AND alone AND job_id <> $1 AND instance = (
@@ -27,14 +28,17 @@ async def begin(db: Database, attempt: AttemptId, *, alone: bool, once: bool) ->
         SET alone = $3,
             exclusive_until = CASE WHEN $4 THEN now() + make_interval(secs => timeout_s + $5) END
         FROM towline.jobs WHERE id = job_id AND job_id = $1 AND token = $2
-        RETURNING true
+        RETURNING true,
+            type = '{LARAVEL_JOB}' AND EXISTS (
+                SELECT FROM towline.pauses p WHERE scope = 'group' AND p.name = group_name),
+            EXISTS (SELECT FROM towline.past_attempts WHERE job_id = $1 AND forgiven)
         """,
         *attempt,
         alone,
         once,
         EXCLUSIVE_MARGIN_S,
     )
-    return bool(held)
+    return StartAnswer(*row) if row else StartAnswer(held=False)
 
 
 async def stale(db: Database, lease_s: float, limit: int) -> list[asyncpg.Record]:

@@ -14,6 +14,7 @@ from app.queue.database import DATABASE_ERRORS, Database
 from app.tasks import wait_for
 from app.web.claims import Claims
 from app.web.hints import POLL_EVERY_S, Hints
+from app.web.hub import Hub
 from app.web.outcomes import Outcomes
 from app.web.retention import Retention
 from app.web.vacuum import Vacuum
@@ -30,11 +31,12 @@ class Chores:
         claims: Claims,
         outcomes: Outcomes,
         retention: Retention,
+        hub: Hub,
         hints: Hints,
         lease_s: float,
     ) -> None:
         self._db, self._claims, self._outcomes, self._hints = db, claims, outcomes, hints
-        self._retention, self._lease_s = retention, lease_s
+        self._retention, self._hub, self._lease_s = retention, hub, lease_s
         self._scheduled = asyncio.Event()
         self._listening_since = self._looked_at = time.monotonic()
         self._candidate, self._leading = secrets.randbits(63), asyncio.Event()
@@ -52,6 +54,8 @@ class Chores:
             "tidy": self._repeat(self.tidy, leader_only=True),
             "prune": self._repeat(self._retention.prune_jobs, leader_only=True),
             "sweep": self._repeat(self._retention.sweep_files, leader_only=True),
+            "vanished": self._repeat(self._hub.cancel_for_vanished_apps, leader_only=True),
+            "posts": self._repeat(self._hub.forget_old_posts, leader_only=True),
         }
 
     async def elect(self) -> float:

@@ -1,7 +1,7 @@
 """Claims that wait for work. A parked claim holds a future, and no database connection."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 
 from app.protocol import ClaimedJob
@@ -64,7 +64,7 @@ class Claims:
     def __init__(self, db: Database, hints: Hints, max_bytes: int) -> None:
         self._db = db
         self._max_bytes = max_bytes
-        self._lines: dict[tuple[frozenset[str], frozenset[str] | None], Line] = {}
+        self._lines: dict[Hashable, Line] = {}
         self._closing = False
         self.claimers: dict[int, Claim] = {}  # Since the chore last recorded them.
         self.jobs_claimed = 0
@@ -159,7 +159,9 @@ class Claims:
                 parked.expire()
 
     def _line_of(self, claim: Claim) -> Line:
-        key = frozenset(claim.costs), None if claim.queues is None else frozenset(claim.queues)
+        offer = frozenset(claim.costs), None if claim.queues is None else frozenset(claim.queues)
+        # Hosts have different apps, so one cannot stand in for another.
+        key = *offer, claim.instance if claim.hub_rules and claim.hub_rules[0] else None
         if key not in self._lines:
-            self._lines[key] = Line(*key)
+            self._lines[key] = Line(*offer)
         return self._lines[key]

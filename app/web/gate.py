@@ -6,7 +6,7 @@ import functools
 import hmac
 import ipaddress
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from aiohttp import web
@@ -15,7 +15,7 @@ from aiohttp.typedefs import Handler, Middleware
 from app.limits import OverLimit, TooLarge
 from app.queue.attempts import MustDeclare
 from app.queue.database import UNAVAILABLE
-from app.settings import WebSettings
+from app.settings import Network, WebSettings
 from app.storage.store import StoreUnavailable, UnusableKey
 from app.web.http import ApiError
 
@@ -27,7 +27,7 @@ class Route(NamedTuple):
     method: str
     path: str
     handler: Handler
-    admits: tuple[TokenKind, ...] | None  # None, for health checks only: anyone, over plain HTTP.
+    admits: tuple[TokenKind, ...] | None  # None if it is open, or makes its own checks.
 
 
 class Traffic:
@@ -69,7 +69,27 @@ class Gate:
         self._tokens = {kind: token for kind, token in tokens.items() if token}
 
     def check_https(self, request: web.Request) -> None:
-        if not self._require_https or request.secure:
+        if self._require_https:
+            self.insist_on_https(request)
+
+    def outsider(self, request: web.Request, allowed: Sequence[Network]) -> str | None:
+        """An address that the request came through and that is not allowed, if there is one.
+
+        A forwarded address can only count against a request, so it needs no trusting.
+        """
+        headers = ",".join(
+            [
+                *request.headers.getall("X-Real-IP", ()),
+                *request.headers.getall("X-Forwarded-For", ()),
+            ]
+        )
+        chain = [*filter(None, map(str.strip, headers.split(","))), request.remote or ""]
+        while len(chain) > 1 and self._is_proxy(chain[-1]):
+            chain.pop()
+        return next((ascii(one[:45]) for one in chain if not _is_within(one, allowed)), None)
+
+    def insist_on_https(self, request: web.Request) -> None:
+        if request.secure:
             return
         # Only the last value is the nearest proxy's own; a client can send the others.
         forwarded = ",".join(request.headers.getall("X-Forwarded-Proto", ())).rpartition(",")[2]
@@ -99,11 +119,16 @@ class Gate:
         )
 
     def _is_trusted_proxy(self, remote: str | None) -> bool:
-        if not remote:
-            return False
-        address = ipaddress.ip_address(remote)
-        address = getattr(address, "ipv4_mapped", None) or address
-        return any(address in network for network in self._proxies)
+        return _is_within(remote or "", self._proxies)
+
+
+def _is_within(text: str, networks: Sequence[Network]) -> bool:
+    try:
+        address = ipaddress.ip_address(text)
+    except ValueError:
+        return False
+    address = getattr(address, "ipv4_mapped", None) or address
+    return any(address in network for network in networks)
 
 
 def _middleware(
@@ -122,7 +147,7 @@ def _middleware(
                 gate.check_token(request, kinds)
             response = await handler(request)
         except Exception as error:
-            response = _as_api_error(request, error).response()
+            response = as_api_error(request, error).response()
         finally:
             traffic.requests -= 1
         if traffic.closing:
@@ -140,7 +165,7 @@ def _no_route(error: web.HTTPException) -> ApiError:
     )
 
 
-def _as_api_error(request: web.Request, error: Exception) -> ApiError:
+def as_api_error(request: web.Request, error: Exception) -> ApiError:
     if isinstance(error, ApiError):
         return error
     if isinstance(error, TooLarge):

@@ -6,6 +6,7 @@ A hint is sent after its commit and may be lost. Whoever waits for one also poll
 import asyncio
 import logging
 import secrets
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Literal
 
@@ -30,16 +31,16 @@ class Hints:
     def __init__(self, db: Database) -> None:
         self._db = db
         self._origin = secrets.token_hex(8)
-        self._receivers: dict[Topic, Callable[[str | None], None]] = {}
+        self._receivers: dict[Topic, list[Callable[[str | None], None]]] = defaultdict(list)
         self._unsent: set[Hint] = set()
         self._has_unsent = asyncio.Event()
 
     def on(self, topic: Topic, receive: Callable[[str | None], None]) -> None:
-        self._receivers[topic] = receive
+        self._receivers[topic].append(receive)
 
     def send(self, topic: Topic, names: Iterable[str | None] = (None,)) -> None:
         for name in names:
-            self._receivers[topic](name)
+            self._deliver(topic, name)
             self._unsent.add((topic, name))
             self._has_unsent.set()
 
@@ -64,8 +65,8 @@ class Hints:
         def listening() -> None:
             nonlocal delays, complained
             delays, complained = reconnect_delays(5), False
-            for receive in self._receivers.values():
-                receive(None)  # Anything may have happened meanwhile.
+            for topic in self._receivers:
+                self._deliver(topic, None)  # Anything may have happened meanwhile.
 
         while True:
             try:
@@ -78,6 +79,10 @@ class Hints:
                 complained = True
             await asyncio.sleep(next(delays))
 
+    def _deliver(self, topic: Topic, name: str | None) -> None:
+        for receive in self._receivers[topic]:
+            receive(name)
+
     def _hear(self, message: str) -> None:
         try:
             origin, hints = msgspec.json.decode(message, type=tuple[str, list[Hint]])
@@ -85,4 +90,4 @@ class Hints:
             return
         if origin != self._origin:
             for topic, name in hints:
-                self._receivers[topic](name)
+                self._deliver(topic, name)

@@ -36,14 +36,19 @@ _BATCH, _COUNTED_BATCH = Shape(PostedBatch), Shape(_CountedBatch)
 
 
 def unknown_type(field: str, name: str, registry: Registry) -> ApiError:
-    message = f'{field} "{name}" is not in the web\'s APP_JOBS; {did_you_mean(name, registry)}'
+    if name in registry:
+        return ApiError(
+            422, "unknown_type", f'{field} "{name}" is internal to Towline; use your own'
+        )
+    fix = did_you_mean(name, [one.name for one in registry.values() if not one.internal])
+    message = f'{field} "{name}" is not in the web\'s APP_JOBS; {fix}'
     return ApiError(422, "unknown_type", message)
 
 
 def check_job(job: PostedJob, registry: Registry, limits: Limits) -> JobRow:
     """An error's text starts with the name of the field. Files are looked up afterwards."""
     job_type = registry.get(job.type)
-    if job_type is None:
+    if job_type is None or job_type.internal:
         raise unknown_type("type", job.type, registry)
     limits.check(job.payload, "payload")
     meta = None
@@ -74,6 +79,7 @@ def check_job(job: PostedJob, registry: Registry, limits: Limits) -> JobRow:
         job.delay,
         job.run_at,
         None,
+        job.name,
         str(job.payload, "utf-8"),
     )
 

@@ -12,16 +12,17 @@ from app.queue.attempts import Ending
 from app.queue.database import Database
 from app.storage.store import Store, StoreUnavailable
 from app.web.hints import Hints
+from app.web.hub import Hub
 from app.web.publishing import Unpublishable, publish_and_end
-from app.wire import Progress
+from app.wire import LARAVEL_JOB, Progress
 
 
 class Outcomes:
     def __init__(
-        self, db: Database, store: Store, registry: Registry, hints: Hints, lease_s: float
+        self, db: Database, store: Store, registry: Registry, hub: Hub, hints: Hints, lease_s: float
     ) -> None:
         self._db, self._store, self._registry, self._hints = db, store, registry, hints
-        self._lease_s = lease_s
+        self._hub, self._lease_s = hub, lease_s
 
     async def record(self, reports: Sequence[Report]) -> list[AttemptId]:
         """Returns the attempts that were superseded. A repeated report is not among them."""
@@ -55,6 +56,7 @@ class Outcomes:
         )
         endings: list[Ending] = []
         to_publish: list[Ending] = []
+        children: list[Report] = []
         interrupted: dict[AttemptId, str | None] = {}
         for report in reports:
             job_id, token, outcome = report.job_id, report.token, report.outcome
@@ -68,8 +70,12 @@ class Outcomes:
                 endings.append((job_id, token, outcome, None, error, delay_s))
             elif outcome == "returned":
                 endings.append((job_id, token, outcome, None, None, 0))
-            else:
+            elif outcome == "interrupted":
                 interrupted[job_id, token] = excerpt(report.error) if report.error else None
+            else:
+                children.append(report)
+        if children:
+            endings += await self._hub.endings(children)
         missed = await self._end(endings) | await self._release("interrupted", interrupted)
         for one in to_publish:
             missed |= await self._publish(one)
@@ -79,13 +85,17 @@ class Outcomes:
         """For those of these failed jobs that have attempts left."""
         if not job_ids:
             return {}
-        delays = {}
+        delays, of_the_hub = {}, {}
         for job_id, job in (await attempts.attempt_counts(self._db, job_ids)).items():
-            if job["attempts"] < job["max_attempts"]:
+            if job["attempts"] >= job["max_attempts"]:
+                continue
+            if job["type"] == LARAVEL_JOB:
+                of_the_hub[job_id] = max(job["attempts"], 1)
+            else:
                 job_type = self._registry.get(job["type"])
                 options = job_type.options if job_type else Options()
                 delays[job_id] = retry_delay_s(options, max(job["attempts"], 1))
-        return delays
+        return delays | await self._hub.retry_delays(of_the_hub) if of_the_hub else delays
 
     async def _publish(self, ending: Ending) -> set[AttemptId]:
         try:

@@ -6,12 +6,13 @@ from datetime import UTC, datetime
 from app.jobs.registry import Registry
 from app.queue import jobs, losses, pauses, workers
 from app.queue.database import Database
-from app.wire import JobSummary, Pause, Stats, WorkerInfo
+from app.web.hub import Hub
+from app.wire import LARAVEL_JOB, JobSummary, Pause, Stats, WorkerInfo
 
 
 class Overview:
-    def __init__(self, db: Database, registry: Registry, lease_s: float) -> None:
-        self._db = db
+    def __init__(self, db: Database, registry: Registry, hub: Hub, lease_s: float) -> None:
+        self._db, self._hub = db, hub
         self._fingerprints = {name: job_type.fingerprint for name, job_type in registry.items()}
         self._lease_s = lease_s
 
@@ -26,19 +27,18 @@ class Overview:
             paused, known = set(await pauses.paused(self._db)), await self._workers()
             timed = [job.id for job in queued if job.run_at]
             stopping = await losses.still_stopping(self._db, timed) if timed else set()
+            hostless = await self._hub.why_waiting([j.id for j in queued if j.type == LARAVEL_JOB])
             for job in queued:
-                job.waiting_for = _waiting_for(job, paused, known, job.id in stopping)
+                reason = _held_back(job, paused, job.id in stopping) or hostless.get(job.id)
+                job.waiting_for = reason or _no_worker_free(job, known)
 
     async def _workers(self) -> list[WorkerInfo]:
         return await workers.known(self._db, self._lease_s, self._fingerprints)
 
 
-def _waiting_for(
-    job: JobSummary,
-    paused: Collection[tuple[str, str | None]],
-    known: list[WorkerInfo],
-    stopping: bool,
-) -> str:
+def _held_back(
+    job: JobSummary, paused: Collection[tuple[str, str | None]], stopping: bool
+) -> str | None:
     for scope, name in (("type", job.type), ("queue", job.queue), ("group", job.group)):
         if (scope, name) in paused:
             return f'the {scope} "{name}" is paused'
@@ -46,6 +46,10 @@ def _waiting_for(
         return f"its cancelled run to stop, which will be by {_in_words(job.run_at)}"
     if job.run_at:
         return f"its {'retry' if job.attempts else 'time'}, at {_in_words(job.run_at)}"
+    return None
+
+
+def _no_worker_free(job: JobSummary, known: list[WorkerInfo]) -> str:
     able = [w for w in known if job.type in w.types and (w.queues is None or job.queue in w.queues)]
     if online := [worker for worker in able if worker.online]:
         if all(worker.not_claiming for worker in online):

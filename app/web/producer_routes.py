@@ -37,6 +37,7 @@ class _ListQuery(Struct, forbid_unknown_fields=True):
     type: Name | None = None
     queue: Name | None = None
     group: Name | None = None
+    name: Name | None = None
     limit: Annotated[int, Meta(ge=1, le=1000, description="a whole number from 1 to 1000")] = 50
     cursor: Annotated[
         int, Meta(ge=0, le=_LARGEST_ID, description="the cursor that the last page gave")
@@ -104,6 +105,7 @@ class ProducerRoutes:
             type=query.type,
             queue=query.queue,
             group=query.group,
+            name=query.name,
             before_id=query.cursor,
             limit=query.limit + 1,
         )

@@ -20,11 +20,14 @@ from app.tasks import background
 from app.web.chores import Chores
 from app.web.claims import Claims
 from app.web.endings import Endings
+from app.web.env_routes import EnvRoutes
 from app.web.file_routes import FileRoutes
 from app.web.gate import Route, Traffic, build_application
 from app.web.heartbeats import Heartbeats
 from app.web.hints import Hints
 from app.web.http import answer
+from app.web.hub import Hub
+from app.web.hub_route import HubRoute
 from app.web.intake import Intake
 from app.web.job_files import FileChecks
 from app.web.outcomes import Outcomes
@@ -33,6 +36,7 @@ from app.web.producer_routes import ProducerRoutes
 from app.web.retention import Retention
 from app.web.uploads import Uploads
 from app.web.worker_routes import WorkerRoutes
+from app.wire import LARAVEL_JOB
 
 log = logging.getLogger("towline.web")
 FINISH_REQUESTS_S = 10
@@ -57,24 +61,27 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
         cluster = await upkeep.cluster_id(db)
         hints = Hints(db)
         claims = Claims(db, hints, max_bytes=limits.payload_bytes)
-        outcomes = Outcomes(db, store, registry, hints, lease_s)
+        hub, traffic = Hub(db, settings, hints), Traffic()
+        if hub.per_app:  # The end of one job makes room for another.
+            hints.on("ended", lambda _: claims.wake(LARAVEL_JOB))
+        outcomes = Outcomes(db, store, registry, hub, hints, lease_s)
         heartbeats = Heartbeats(db, registry, outcomes, hints, lease_s)
         endings = Endings(db, hints)
-        chores = Chores(db, claims, outcomes, Retention(db, store, settings), hints, lease_s)
-        intake, overview = Intake(db, claims, hints), Overview(db, registry, lease_s)
+        chores = Chores(db, claims, outcomes, Retention(db, store, settings), hub, hints, lease_s)
+        intake, overview = Intake(db, claims, hints), Overview(db, registry, hub, lease_s)
         checks = FileChecks(db, store, settings.storage_prefixes, limits)
         routes = [
             *ProducerRoutes(
                 db, registry, limits, checks, intake, endings, overview, hints
             ).routes(),
             *WorkerRoutes(
-                db, registry, limits, lease_s, claims, outcomes, heartbeats, hints, cluster
+                db, registry, limits, lease_s, claims, outcomes, heartbeats, hints, hub, cluster
             ).routes(),
             *FileRoutes(db, store, Uploads(db, store, limits)).routes(),
+            *HubRoute(db, settings, hints).routes(),
+            *EnvRoutes(db, hints, traffic).routes(),
             *_health_routes(db),
         ]
-
-        traffic = Traffic()
 
         async def finish_requests() -> None:
             claims.close()

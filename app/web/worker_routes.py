@@ -15,6 +15,7 @@ from app.jobs.registry import Registry
 from app.limits import MAX_PROGRESS_CHARACTERS, Limits, OverLimit, excerpt
 from app.protocol import (
     NULL,
+    AppList,
     AttemptId,
     ClaimedJob,
     ClaimRequest,
@@ -26,7 +27,6 @@ from app.protocol import (
     ReportAnswer,
     ReportRequest,
     Start,
-    StartAnswer,
     Wait,
 )
 from app.queue import attempts, files, losses
@@ -37,9 +37,10 @@ from app.web.gate import Route
 from app.web.heartbeats import Heartbeats, instance_for_name
 from app.web.hints import Hints
 from app.web.http import ENVELOPE_BYTES, ApiError, LateAnswer, Shape, answer, read_text
+from app.web.hub import Hub
 from app.web.new_jobs import unknown_type
 from app.web.outcomes import Outcomes
-from app.wire import MAX_WAIT_S, JobFiles, Name, Progress
+from app.wire import LARAVEL_JOB, MAX_WAIT_S, JobFiles, Name, Progress
 
 T = TypeVar("T")
 SINGLE_JOB_GRACE_S = 60
@@ -71,7 +72,7 @@ _CLAIM, _REPORTS, _HEARTBEAT = Shape(ClaimRequest), Shape(ReportRequest), Shape(
 _SINGLE_CLAIM, _RESULT, _FAILURE = Shape(_SingleClaim), Shape(_Result), Shape(_Failure)
 _PROGRESS_BATCH, _PROGRESS = Shape(ProgressRequest), Shape(Progress)
 _DISMISSAL = Shape(Dismissal)
-_START = Shape(Start)
+_START, _APPS = Shape(Start), Shape(AppList)
 
 
 @dataclass
@@ -84,6 +85,7 @@ class WorkerRoutes:
     outcomes: Outcomes
     heartbeats: Heartbeats
     hints: Hints
+    hub: Hub
     cluster: str
 
     def __post_init__(self) -> None:
@@ -97,6 +99,7 @@ class WorkerRoutes:
         handlers = {
             "/worker/claims": self.claim_batch,
             "/worker/dismiss": self.dismiss,
+            "/worker/apps": self.apps,
             "/worker/start": self.start,
             "/worker/reports": self.report_batch,
             "/worker/heartbeat": self.heartbeat,
@@ -121,6 +124,8 @@ class WorkerRoutes:
             ask.budget,
             protocol.MAX_CLAIM_JOBS,
         )
+        if LARAVEL_JOB in ask.costs and (self.hub.is_remote or self.hub.per_app):
+            claim.hub_rules = self.hub.is_remote, self.hub.per_app
         late = LateAnswer(request)
         jobs = self._take(request, claim, ask.wait, late.send_headers)
         return await late.of(jobs if ask.protocol == protocol.VERSION else self._no_files(jobs))
@@ -134,8 +139,12 @@ class WorkerRoutes:
 
     async def start(self, request: web.Request) -> web.Response:
         ask = _versioned(_START, await read_text(request))
-        held = await losses.begin(self.db, ask.attempt, alone=ask.alone, once=ask.once)
-        return answer(StartAnswer(held))
+        return answer(await losses.begin(self.db, ask.attempt, alone=ask.alone, once=ask.once))
+
+    async def apps(self, request: web.Request) -> web.Response:
+        text = await read_text(request, protocol.MAX_HEARTBEAT_BYTES)
+        await self.hub.record_apps(_versioned(_APPS, text))
+        return answer({"ok": True})
 
     async def dismiss(self, request: web.Request) -> web.Response:
         ask = _versioned(_DISMISSAL, await read_text(request))
@@ -156,7 +165,9 @@ class WorkerRoutes:
     async def heartbeat(self, request: web.Request) -> web.Response:
         beat = _versioned(_HEARTBEAT, await read_text(request, protocol.MAX_HEARTBEAT_BYTES))
         stop = await self.heartbeats.answer(beat, min(beat.wait, MAX_WAIT_S, self.lease_s / 3))
-        return answer(HeartbeatAnswer(stop, self.lease_s, self.limits, self.cluster))
+        return answer(
+            HeartbeatAnswer(stop, self.lease_s, self.limits, self.cluster, self.hub.is_remote)
+        )
 
     async def progress_batch(self, request: web.Request) -> web.Response:
         batch = _versioned(_PROGRESS_BATCH, await read_text(request, protocol.MAX_HEARTBEAT_BYTES))
@@ -165,7 +176,7 @@ class WorkerRoutes:
     async def claim_one(self, request: web.Request) -> web.Response:
         ask = _SINGLE_CLAIM.of_json(await read_text(request))
         for name in ask.types or ():
-            if name not in self.registry:
+            if name not in self.registry or self.registry[name].internal:
                 raise unknown_type("types:", name, self.registry)
         types = ask.types
         if types is None:

@@ -34,6 +34,7 @@ class Heart:
     brakes: Brakes
     predecessors: list[int] = field(default_factory=list)  # Until the web has heard of them.
     every_s: float = MAX_WAIT_S
+    web_wants_apps: bool = False
 
     @property
     def holds_nothing(self) -> bool:
@@ -93,7 +94,7 @@ class Heart:
         answer = await self.link.post("/worker/heartbeat", beat, HeartbeatAnswer, silence_s)
         self.predecessors = []
         self.every_s = claimer.wait_s = min(answer.lease / 3, MAX_WAIT_S)
-        self.runner.limits = answer.limits
+        self.runner.limits, self.web_wants_apps = answer.limits, answer.wants_apps
         if stop := set(answer.stop):
             self.outbox.forget(stop)
             self.slots.stop(stop)

@@ -211,19 +211,20 @@ class Slots:
         job.once = pace.once = pace.once or job.once
         slot.clear_timer()
         try:
-            kill_at = await announce_start(self._link, job)
+            started = await announce_start(self._link, job)
         except asyncio.CancelledError:
-            slot.stopped_as = None
+            started = slot.stopped_as = None
+        if started is None:
             return Report(*attempt, "returned")
         slot.started = time.monotonic()
-        slot.deadline = slot.started + job.timeout
+        slot.deadline = slot.started + job.timeout + pace.job_type.own_timeout_s
         slot.set_timer(slot.deadline)
         if job.once:
-            self._runner.kill_at[attempt] = kill_at
+            self._runner.starts[attempt] = started
         try:
             return await self._runner.run(job, pace.job_type)
         finally:
-            self._runner.kill_at.pop(attempt, None)
+            self._runner.starts.pop(attempt, None)
 
     async def _work(self, waiting: _Line, *, just_one: bool = False) -> None:
         slot = Slot()

@@ -19,7 +19,7 @@ from msgspec import Raw, Struct
 
 from app.disk import sync
 from app.jobs.scratch import Output
-from app.protocol import AttemptId, Report, attempt_path
+from app.protocol import AttemptId, Report, Reported, attempt_path
 from app.streams import in_thread, settled
 
 log = logging.getLogger("towline.worker")
@@ -40,7 +40,7 @@ class _Entry(Struct):
 
     job_id: int
     token: int
-    outcome: Literal["done", "failed", "returned", "interrupted"]
+    outcome: Reported
     result: Raw
     error: str | None
     fatal: bool

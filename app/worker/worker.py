@@ -15,6 +15,7 @@ from app.jobs.runner import Runner
 from app.settings import WorkerSettings
 from app.tasks import background, first_of, wait_for
 from app.transport import Transport
+from app.worker.apps import announce_forever
 from app.worker.brakes import Brakes
 from app.worker.claimer import Claimer
 from app.worker.heartbeat import Heart
@@ -35,9 +36,8 @@ def offered_types(settings: WorkerSettings, registry: Registry) -> Registry:
             fix = did_you_mean(name, registry)
             raise StartupError(f'WORKER_TYPES: "{name}" is not defined in APP_JOBS; {fix}')
     offered = {}
-    shared = {"WHISPER_MODEL": settings.whisper_model, "WORKER_CORES": str(settings.worker_cores)}
     for name in settings.worker_types or registry:
-        job_type = dataclasses.replace(registry[name], settings=shared)
+        job_type = dataclasses.replace(registry[name], settings=settings)
         if reason := job_type.why_not_here():
             unasked_for = job_type.built_in and not settings.worker_types
             log.log(
@@ -92,6 +92,7 @@ class Worker:
                     reports=self._outbox.reporter.send_forever(),
                     spool=self._outbox.save_forever(),
                     brakes=self._brakes.watch_forever(),
+                    apps=announce_forever(self._settings, self._link, self._heart),
                 ):
                     async with background(claims=self._claimer.claim_forever()):
                         await time_to_stop()
@@ -107,7 +108,8 @@ class Worker:
     async def _connect(self) -> None:
         """What dead workers here had finished is declared before anything is claimed."""
         heart, settings = self._heart, self._settings
-        spool, heart.predecessors = self._home.inherit((await heart.beat_until_heard()).cluster)
+        welcome = await heart.beat_until_heard()
+        spool, heart.predecessors = self._home.inherit(welcome.cluster)
         if undelivered := self._outbox.resume(spool):
             log.info("delivering %d jobs that an earlier worker left in the spool", undelivered)
         if heart.predecessors:

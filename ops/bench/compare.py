@@ -16,6 +16,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import documents
+import laravel_jobs
 import psutil
 import transfers
 import uvloop
@@ -75,6 +76,7 @@ WITH_BASELINES = {
     "files-folder": transfers.in_a_folder,
     "files-s3": transfers.in_a_bucket,
     "slow-link": transfers.over_a_slow_link,
+    "laravel": laravel_jobs.beside_a_shell_loop,
     "documents": documents.beside_the_plain_script,
 }
 ALL = [*WORKLOADS, *WITH_BASELINES]

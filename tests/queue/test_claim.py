@@ -11,7 +11,9 @@ from app.queue.enqueue import JobRow, enqueue
 
 
 def row(type="a", queue="default", priority=5, group=None, payload="{}", delay=None):
-    return JobRow(type, queue, priority, 3, 600, group, None, None, delay, None, None, payload)
+    return JobRow(
+        type, queue, priority, 3, 600, group, None, None, delay, None, None, None, payload
+    )
 
 
 async def add(db, *rows):

@@ -64,7 +64,7 @@ class Queue(RuleBasedStateMachine):
         hints = Hints(db)
         for topic in ("ready", "scheduled", "ended", "stop"):
             hints.on(topic, lambda _: None)
-        self.outcomes = Outcomes(db, None, load_registry([]), hints, lease_s=60)
+        self.outcomes = Outcomes(db, None, load_registry([]), None, hints, lease_s=60)
         self.jobs, self.attempts, self.keys, self.paused = [], [], {}, set()
         tables = "jobs ready scheduled running finished past_attempts stopping pauses tallies"
         run(db.queries.execute(";".join(f"DELETE FROM towline.{one}" for one in tables.split())))
@@ -80,7 +80,7 @@ class Queue(RuleBasedStateMachine):
     )
     def enqueue(self, type, priority, key, delay):
         row = JobRow(
-            type, "q", priority, MAX_ATTEMPTS, 600, None, key, None, delay, None, None, "1"
+            type, "q", priority, MAX_ATTEMPTS, 600, None, key, None, delay, None, None, None, "1"
         )
         (job_id,) = self.run(enqueue(self.db, [row])).ids
         if key and (type, key) in self.keys:
@@ -102,7 +102,7 @@ class Queue(RuleBasedStateMachine):
         for job, one in zip(wanted, got, strict=False):
             job.status, job.holder = "running", Attempt(job, claim.token, once, one.alone)
             self.attempts.append(job.holder)
-            assert self.run(losses.begin(self.db, job.holder.id, alone=False, once=once))
+            assert self.run(losses.begin(self.db, job.holder.id, alone=False, once=once)).held
             self.seen["alone"] += one.alone
 
     def give_back(self, attempt):

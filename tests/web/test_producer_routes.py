@@ -27,6 +27,7 @@ async def test_a_job_from_post_to_result(start_web):
             "waiting_for": 'no online worker runs external from the queue "default"',
             "history": [],
             "progress": None,
+            "name": None,
             **{name: {} for name in ("files", "inputs", "save_to")},
             **dict.fromkeys(["run_at", "started_at", "finished_at", "worker", "error", "result"]),
         }

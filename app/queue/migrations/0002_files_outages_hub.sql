@@ -1,12 +1,16 @@
--- Files, progress, retention, and what outages need. schema.sql explains them.
+-- Files, progress, retention, what outages need, and the Laravel hub. schema.sql explains them.
 
-ALTER TABLE towline.jobs ADD files text;
+ALTER TABLE towline.jobs ADD files text, ADD name text COLLATE "C";
 ALTER TABLE towline.ready ADD was_lost boolean;
 ALTER TABLE towline.running ADD progress text, ADD alone boolean, ADD exclusive_until timestamptz;
 ALTER TABLE towline.past_attempts
     ADD instance bigint, ADD alone boolean, ADD exclusive_until timestamptz,
     ADD forgiven boolean NOT NULL DEFAULT false;
-ALTER TABLE towline.workers ADD lapsed boolean NOT NULL DEFAULT false, ADD not_claiming text;
+ALTER TABLE towline.workers ADD lapsed boolean NOT NULL DEFAULT false, ADD not_claiming text,
+    ADD host text;
+ALTER TYPE towline.outcome ADD VALUE 'released';
+
+CREATE INDEX jobs_name ON towline.jobs (name, id) WHERE name IS NOT NULL;
 
 CREATE INDEX past_attempts_lost ON towline.past_attempts (finished_at) WHERE outcome = 'lost';
 
@@ -106,6 +110,35 @@ END $$;
 CREATE TRIGGER let_go_of_files AFTER DELETE ON towline.jobs REFERENCING OLD TABLE AS removed
     FOR EACH STATEMENT EXECUTE FUNCTION towline.let_go_of_files();
 
+CREATE TABLE towline.hub_jobs (
+    job_id bigint PRIMARY KEY,
+    received_at timestamptz NOT NULL DEFAULT now(),
+    delay_s integer NOT NULL,
+    key bytea UNIQUE, -- For its app and uuid; null once that uuid may make a new job.
+    slug text COLLATE "C" NOT NULL,
+    path text NOT NULL,
+    backoff_s integer[] NOT NULL,
+    repost_token bigint, -- The attempt during which it was posted again: a release, or a resend.
+    repost_due_at timestamptz,
+    repost_differs boolean
+);
+
+CREATE INDEX hub_jobs_slug ON towline.hub_jobs (slug);
+
+CREATE TABLE towline.hub_environments (
+    slug text COLLATE "C" PRIMARY KEY,
+    since timestamptz NOT NULL DEFAULT now() -- Its first job, or its last resume.
+);
+
+CREATE TABLE towline.hub_apps (
+    host text,
+    path text,
+    worker text NOT NULL,
+    checked_at timestamptz NOT NULL DEFAULT now(),
+    missing_since timestamptz,
+    PRIMARY KEY (host, path)
+);
+
 CREATE OR REPLACE VIEW towline.job_status AS
 SELECT j.id, j.type, j.queue, j.group_name, j.priority, j.key,
        CASE WHEN f.status IS NOT NULL THEN f.status::text
@@ -115,7 +148,7 @@ SELECT j.id, j.type, j.queue, j.group_name, j.priority, j.key,
        j.max_attempts, j.timeout_s, j.created_at, s.due_at,
        coalesce(f.started_at, r.started_at) AS started_at, f.finished_at,
        coalesce(f.worker, r.worker) AS worker, j.meta, j.payload, f.result, f.error,
-       j.files, r.progress
+       j.files, r.progress, j.name
 FROM towline.jobs j
 LEFT JOIN towline.finished f ON f.job_id = j.id
 LEFT JOIN towline.running r ON r.job_id = j.id
@@ -140,8 +173,8 @@ DROP FUNCTION towline.enqueue;
 CREATE FUNCTION towline.enqueue(
     types text[], queues text[], priorities smallint[], max_attempts integer[],
     timeouts_s double precision[], group_names text[], keys text[], metas text[],
-    delays_s double precision[], run_ats timestamptz[], files text[], payloads text[],
-    OUT ids bigint[], OUT duplicates integer[]
+    delays_s double precision[], run_ats timestamptz[], files text[], names text[],
+    payloads text[], OUT ids bigint[], OUT duplicates integer[]
 ) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     fresh integer[];
@@ -155,7 +188,7 @@ BEGIN
         SELECT ids[i], now(), coalesce(timeouts_s[i], timeouts_s[1]),
                coalesce(max_attempts[i], max_attempts[1]), coalesce(priorities[i], priorities[1]),
                coalesce(types[i], types[1]), coalesce(queues[i], queues[1]),
-               group_names[i], NULL, metas[i], payloads[i], files[i]
+               group_names[i], NULL, metas[i], payloads[i], files[i], names[i]
         FROM unnest(fresh) i;
     ELSE
         -- Someone's open transaction may hold a key. The caller then tries each request alone.
@@ -164,7 +197,7 @@ BEGIN
         SELECT ids[i], now(), coalesce(timeouts_s[i], timeouts_s[1]),
                coalesce(max_attempts[i], max_attempts[1]), coalesce(priorities[i], priorities[1]),
                coalesce(types[i], types[1]), coalesce(queues[i], queues[1]),
-               group_names[i], keys[i], metas[i], payloads[i], files[i]
+               group_names[i], keys[i], metas[i], payloads[i], files[i], names[i]
         FROM unnest(fresh) i
         ON CONFLICT (type, key) WHERE key IS NOT NULL DO NOTHING;
 
@@ -228,15 +261,57 @@ BEGIN
     RETURN types;
 END $$;
 
+DROP FUNCTION towline.next_lanes;
+CREATE FUNCTION towline.next_lanes(
+    pairs towline.lane[], tier smallint, last_seat bigint, wanted integer, passed_over bigint[],
+    open_apps bigint[], shut_apps bigint[]
+) RETURNS towline.lane[] LANGUAGE plpgsql AS $$
+DECLARE
+    ring_end CONSTANT bigint := 4611686018427387903;
+BEGIN
+    RETURN ARRAY(
+        WITH RECURSIVE walk AS (
+            SELECT p.type, p.queue, p.cost, last_seat AS seat, NULL::bigint AS first_id,
+                   false AS wrapped, false AS open, 0 AS lanes_before
+            FROM unnest(pairs) p
+            UNION ALL
+            SELECT w.type, w.queue, w.cost, next.seat, next.job_id, next.seat <= last_seat,
+                   next.job_id <> ALL (passed_over) AND (
+                       SELECT true FROM towline.pauses
+                       WHERE scope = 'group' AND towline.seat(name) = next.seat LIMIT 1) IS NULL
+                   AND (w.type <> 'laravel.job' OR coalesce(next.seat = ANY (open_apps), true)
+                                               AND coalesce(next.seat <> ALL (shut_apps), true)),
+                   w.lanes_before + w.open::integer
+            FROM walk w, LATERAL (
+                (SELECT r.seat, r.job_id FROM towline.ready r
+                 WHERE (r.type, r.queue, r.priority) = (w.type, w.queue, tier) AND r.seat > w.seat
+                   AND r.seat <= CASE WHEN w.wrapped THEN last_seat ELSE ring_end END
+                 ORDER BY r.seat, r.job_id LIMIT 1)
+                UNION ALL
+                (SELECT r.seat, r.job_id FROM towline.ready r
+                 WHERE (r.type, r.queue, r.priority) = (w.type, w.queue, tier)
+                   AND r.seat <= last_seat AND NOT w.wrapped
+                 ORDER BY r.seat, r.job_id LIMIT 1)
+                LIMIT 1) next
+            WHERE w.lanes_before + w.open::integer < wanted
+        )
+        SELECT (type, queue, cost, seat, (seat - last_seat - 1) & ring_end, first_id,
+                NULL)::towline.lane
+        FROM walk WHERE open);
+END $$;
+
+CREATE TYPE towline.claimed AS (
+    job_id bigint, type text, attempt integer, timeout_s double precision, queue text,
+    group_name text, payload text, files text, alone boolean, priority smallint, seat bigint
+);
+
 DROP FUNCTION towline.claim;
 CREATE FUNCTION towline.claim(
     types text[], costs double precision[], queues text[],
     budget double precision, max_jobs integer, max_bytes bigint, last_seats bigint[],
-    token bigint, instance bigint, claim_number bigint, worker text, grace_s double precision
-) RETURNS TABLE (
-    job_id bigint, type text, attempt integer, timeout_s double precision, queue text,
-    group_name text, payload text, files text, alone boolean, priority smallint, seat bigint
-) LANGUAGE plpgsql
+    token bigint, instance bigint, claim_number bigint, worker text, grace_s double precision,
+    open_apps bigint[] DEFAULT NULL, shut_apps bigint[] DEFAULT NULL -- Seats, for hub_claim.
+) RETURNS SETOF towline.claimed LANGUAGE plpgsql
 SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan
 AS $$
@@ -278,7 +353,8 @@ BEGIN
     WHILE tier IS NOT NULL AND budget > 0 AND max_jobs > 0 AND max_bytes > 0 LOOP
         wanted := least(max_jobs, ceil(budget / cheapest));
         lanes := towline.next_lanes(
-            pairs, tier, coalesce(last_seats[tier + 1], -1), wanted, passed_over);
+            pairs, tier, coalesce(last_seats[tier + 1], -1), wanted, passed_over, open_apps,
+            shut_apps);
         IF cardinality(lanes) = 0 THEN
             SELECT min(next.priority) INTO tier FROM unnest(pairs) p, LATERAL (
                 SELECT r.priority FROM towline.ready r
@@ -350,6 +426,41 @@ BEGIN
          LATERAL (SELECT * FROM towline.jobs WHERE id = t.id LIMIT 1) j;
 END $$;
 
+CREATE FUNCTION towline.hub_claim(
+    types text[], costs double precision[], queues text[],
+    budget double precision, max_jobs integer, max_bytes bigint, last_seats bigint[],
+    token bigint, instance bigint, claim_number bigint, worker text, grace_s double precision,
+    remote boolean, per_app integer
+) RETURNS SETOF towline.claimed LANGUAGE plpgsql SET jit = off AS $$
+DECLARE
+    open_apps bigint[] := CASE WHEN remote THEN ARRAY(
+        SELECT towline.seat(substring(a.path FROM '[^/]*$'))
+        FROM towline.hub_apps a JOIN towline.workers w USING (host)
+        WHERE w.instance = hub_claim.instance AND a.missing_since IS NULL) END;
+    job towline.claimed;
+BEGIN
+    IF per_app IS NULL THEN
+        RETURN QUERY SELECT * FROM towline.claim(
+            types, costs, queues, budget, max_jobs, max_bytes, last_seats, token, instance,
+            claim_number, worker, grace_s, open_apps);
+        RETURN;
+    END IF;
+    PERFORM pg_advisory_xact_lock(hashtext('towline.hub_claim'));
+    FOR taken IN 1 .. max_jobs LOOP -- One at a time, since each may fill its app's share.
+        SELECT * INTO job FROM towline.claim(
+            types, costs, queues, budget, 1, max_bytes, last_seats, token, instance, claim_number,
+            worker, grace_s, open_apps, ARRAY(
+                SELECT towline.seat(h.slug) FROM towline.running r,
+                    LATERAL (SELECT slug FROM towline.hub_jobs WHERE job_id = r.job_id LIMIT 1) h
+                GROUP BY h.slug HAVING count(*) >= per_app));
+        EXIT WHEN NOT FOUND;
+        RETURN NEXT job;
+        last_seats[job.priority + 1] := job.seat;
+        budget := budget - costs[array_position(types, job.type)];
+        max_bytes := max_bytes - octet_length(job.payload);
+    END LOOP;
+END $$;
+
 CREATE FUNCTION towline.release(
     job_ids bigint[], tokens bigint[], how towline.outcome, reasons text[],
     disk_pause_s double precision, OUT missed integer[], OUT ready_types text[],
@@ -361,6 +472,7 @@ DECLARE
     live towline.running;
     full_disks integer;
     verdict text;
+    spent integer;
     again_ids bigint[];
     again_spent integer[];
 BEGIN
@@ -377,8 +489,16 @@ BEGIN
         SELECT count(*) INTO full_disks FROM towline.past_attempts
         WHERE job_id = live.job_id AND outcome = 'interrupted' AND error IS NOT NULL
           AND NOT forgiven AND how = 'interrupted' AND reasons[i] IS NOT NULL;
+        spent := live.attempt - 1;
+        IF live.exclusive_until IS NOT NULL THEN
+            -- A hub job goes on: at no cost if it had released itself, or else while it has tries.
+            SELECT CASE WHEN h.repost_token = live.token AND h.repost_differs THEN spent
+                        WHEN live.attempt < j.max_attempts THEN live.attempt END
+            INTO spent FROM towline.hub_jobs h JOIN towline.jobs j ON j.id = h.job_id
+            WHERE h.job_id = live.job_id;
+        END IF;
         verdict := CASE
-            WHEN live.exclusive_until IS NOT NULL THEN format(
+            WHEN spent IS NULL THEN format(
                 'outcome unknown: it was %s on %s after it had begun, and has rerun = false; '
                 'check what it did before you retry it', how, live.worker)
             WHEN (SELECT count(*) FROM towline.losses(live.job_id) WHERE alone) >= 5 THEN
@@ -393,10 +513,10 @@ BEGIN
         ELSIF full_disks > 0 THEN
             INSERT INTO towline.scheduled VALUES (
                 live.job_id, now() + make_interval(secs => disk_pause_s * 2 ^ (full_disks - 1)),
-                live.attempt - 1);
+                spent);
         ELSE
             again_ids := again_ids || live.job_id;
-            again_spent := again_spent || live.attempt - 1;
+            again_spent := again_spent || spent;
         END IF;
         IF how = 'lost' AND (live.instance = ANY (instances)) IS NOT TRUE THEN
             instances := instances || live.instance;
@@ -489,7 +609,7 @@ BEGIN
 END $$;
 
 DROP FUNCTION towline.cancel;
-CREATE FUNCTION towline.cancel(id bigint, OUT status text, OUT instance bigint)
+CREATE FUNCTION towline.cancel(id bigint, why text, OUT status text, OUT instance bigint)
 LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off
 AS $$
@@ -511,7 +631,7 @@ BEGIN
     END LOOP;
     INSERT INTO towline.finished
     VALUES (id, live.token, live.started_at, now(), coalesce(live.attempt, 0), 'cancelled',
-            live.worker);
+            live.worker, NULL, why);
     IF live.exclusive_until IS NOT NULL THEN
         DELETE FROM towline.stopping WHERE job_id = id;
         INSERT INTO towline.stopping VALUES (id, live.token, live.instance, live.exclusive_until);
@@ -630,4 +750,51 @@ BEGIN
         RETURN NULL;
     END IF;
     RETURN last_id;
+END $$;
+
+CREATE FUNCTION towline.hub_accept(
+    post_key bytea, app_slug text, app_path text, queue text, name text, tries integer,
+    timeout_s integer, backoff integer[], delay integer, payload text, window_s double precision
+) RETURNS boolean LANGUAGE plpgsql SET enable_seqscan = off SET jit = off AS $$
+DECLARE
+    first towline.hub_jobs;
+    job record;
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('towline.hub_accept'), hashtext(post_key::text));
+    SELECT * INTO first FROM towline.hub_jobs WHERE key = post_key;
+    IF FOUND THEN
+        UPDATE towline.hub_jobs h
+        SET repost_token = r.token, repost_due_at = now() + make_interval(secs => delay),
+            repost_differs = delay <> h.delay_s
+        FROM towline.running r WHERE h.job_id = first.job_id AND r.job_id = first.job_id
+          AND (h.repost_token IS DISTINCT FROM r.token OR delay <> h.delay_s);
+        SELECT status INTO job FROM towline.jobs_by_id(ARRAY[first.job_id]);
+        IF job.status IN ('queued', 'running')
+           OR first.received_at > now() - make_interval(secs => window_s) THEN
+            RETURN false;
+        END IF;
+        UPDATE towline.hub_jobs SET key = NULL WHERE job_id = first.job_id;
+    END IF;
+    INSERT INTO towline.hub_environments VALUES (app_slug) ON CONFLICT DO NOTHING;
+    INSERT INTO towline.hub_jobs
+    SELECT ids[1], now(), delay, post_key, app_slug, app_path, backoff FROM towline.enqueue(
+        '{laravel.job}', ARRAY[queue], '{5}', ARRAY[tries], ARRAY[timeout_s], ARRAY[app_slug], NULL,
+        NULL, ARRAY[delay], NULL, NULL, ARRAY[name], ARRAY[payload]);
+    RETURN true;
+END $$;
+
+CREATE FUNCTION towline.hub_runs(job_ids bigint[], tokens bigint[]) RETURNS TABLE (
+    job_id bigint, token bigint, slug text, path text, runs bigint,
+    reposted_for_s double precision, surely_released boolean
+) LANGUAGE plpgsql STABLE SET enable_seqscan = off SET jit = off AS $$
+BEGIN
+    RETURN QUERY
+    SELECT u.id, u.token, h.slug, h.path,
+           (SELECT count(*) + 1 FROM towline.past_attempts p
+            WHERE p.job_id = u.id AND NOT p.forgiven),
+           CASE WHEN h.repost_token = u.token
+                THEN greatest(date_part('epoch', h.repost_due_at - now()), 0) END,
+           h.repost_differs
+    FROM unnest(job_ids, tokens) u (id, token),
+         LATERAL (SELECT * FROM towline.hub_jobs j WHERE j.job_id = u.id LIMIT 1) h;
 END $$;

@@ -1,0 +1,76 @@
+<?php
+// Starts an app's artisan with a payload that comes on stdin, where it has no size limit and is not
+// shown by ps. It also watches the job, since the client's exit code is 0 for a job that was
+// released or that failed itself, as for one that is done.
+
+(static function () {
+    $run = json_decode(fgets(STDIN), true);
+    $arguments = ['artisan', 'queue-consumer:run', '--payload='.base64_encode(stream_get_contents(STDIN)),
+        '--queue='.$run['queue']];
+    if ($run['last']) {
+        $arguments[] = '--last-attempt';
+    }
+    $GLOBALS['argv'] = $_SERVER['argv'] = $arguments;
+    $GLOBALS['argc'] = $_SERVER['argc'] = count($arguments);
+    $_SERVER['PHP_SELF'] = $_SERVER['SCRIPT_NAME'] = $_SERVER['SCRIPT_FILENAME'] = 'artisan';
+
+    $job = null;
+    $pid = getmypid();
+    register_shutdown_function(static function () use (&$job, $run, $pid) {
+        if ($job && getmypid() === $pid) {
+            $state = $job->hasFailed() ? 'failed' : ($job->isReleased() ? 'released' : 'ran');
+            file_put_contents('php://stderr', "{$run['mark']}$state\n");
+        }
+    });
+
+    $giveUp = static function ($why) use (&$job) {
+        $job->fail(new Illuminate\Queue\MaxAttemptsExceededException($job->resolveName()." $why"));
+        exit(1);
+    };
+    $startedAt = microtime(true);
+    $begin = static function ($event) use (&$job, $run, $giveUp, $startedAt) {
+        if ($job) {
+            return; // One that this job runs in its own process.
+        }
+        $job = $event->job;
+        if ($run['expired']) {
+            $giveUp('has been attempted too many times.');
+        }
+        if ($run['fail_on_timeout'] && function_exists('pcntl_async_signals')) {
+            pcntl_async_signals(true);
+            pcntl_signal(SIGTERM, static function () use ($run, $giveUp, $startedAt) {
+                if (microtime(true) - $startedAt > $run['timeout'] - 0.5) { // Otherwise a cancel.
+                    $giveUp('has timed out.');
+                }
+                exit(143);
+            }, false);
+        }
+    };
+    $threw = static function ($event) use (&$job, $run) {
+        if ($event->job === $job && !$run['last'] && $run['until'] && time() >= $run['until']) {
+            $job->fail($event->exception);
+        }
+    };
+
+    // The app is first there to be listened to when it loads its queue's events. Composer puts its
+    // autoloader before any other, so it goes first, where artisan would load it first too.
+    $inFront = !is_file('vendor/autoload.php');
+    if (!$inFront && preg_match('/^\s*(require|include).*/m', file_get_contents('artisan'), $first)
+        && strpos($first[0], 'vendor/autoload.php')) {
+        require getcwd().'/vendor/autoload.php';
+        $inFront = true;
+    }
+    $beginning = 'Illuminate\Queue\Events\JobProcessing';
+    if ($run['expired'] && (!$inFront || class_exists($beginning, false))) {
+        exit(1); // It could not be kept from running.
+    }
+    spl_autoload_register(static function ($class) use ($beginning, $begin, $threw) {
+        if ($class === $beginning) {
+            $events = Illuminate\Container\Container::getInstance()->make('events');
+            $events->listen($beginning, $begin);
+            $events->listen('Illuminate\Queue\Events\JobExceptionOccurred', $threw);
+        }
+    }, true, true);
+})();
+
+require getcwd().'/artisan';
