@@ -18,6 +18,7 @@ from pathlib import Path
 import documents
 import laravel_jobs
 import psutil
+import scale
 import transfers
 import uvloop
 import workloads
@@ -72,14 +73,22 @@ WORKLOADS = {
     "idle-requests": Workload({"towline": workloads.idle_requests}, peers=(), runs=1),
 }
 
+# These run only when named, and once: they take their turns inside.
+LONG = {
+    "full-database": scale.full_database,
+    "parked-claims": scale.parked_claims,
+    "steady-load": scale.steady_load,
+}
 WITH_BASELINES = {
     "files-folder": transfers.in_a_folder,
     "files-s3": transfers.in_a_bucket,
     "slow-link": transfers.over_a_slow_link,
     "laravel": laravel_jobs.beside_a_shell_loop,
     "documents": documents.beside_the_plain_script,
+    **LONG,
 }
 ALL = [*WORKLOADS, *WITH_BASELINES]
+DEFAULT = [name for name in ALL if name not in LONG]
 
 
 async def run_ours(workload: Callable[[Stack], Awaitable[Figures]], dsn: str) -> Figures:
@@ -133,22 +142,29 @@ def show(value: float) -> str:
 
 def measure_alone(name: str, options: argparse.Namespace, dsn: str) -> None:
     """For work that no peer does. Each run times its own baseline beside it."""
-    runs = [uvloop.run(WITH_BASELINES[name](dsn)) for _ in range(options.runs)]
+    if name in LONG:
+        sizes = scale.Sizes(options.scale, options.runs, options.seconds)
+        runs = [uvloop.run(LONG[name](dsn, sizes))]
+    else:
+        runs = [uvloop.run(WITH_BASELINES[name](dsn)) for _ in range(options.runs)]
     print(f"\n{name}")
     for figure in runs[0]:
         values = [run[figure] for run in runs]
         each = " ".join(map(show, values))
-        print(f"  {figure:<44}{show(statistics.median(values)):>9}  ({each})", flush=True)
+        print(f"  {figure:<46}{show(statistics.median(values)):>9}  ({each})", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="ops/bench/run", description=__doc__)
-    parser.add_argument("workloads", nargs="*", help=f"default: {' '.join(ALL)}")
+    names = f"default: {' '.join(DEFAULT)}; when named: {' '.join(LONG)}"
+    parser.add_argument("workloads", nargs="*", help=names)
     parser.add_argument("--peers", type=Path, help="the folder of the peers' benchmark")
     parser.add_argument("--only", type=lambda text: text.split(","), default=PEERS, metavar="PEER,")
     parser.add_argument("--oban-python", default=sys.executable, help="oban needs 3.12 or later")
     parser.add_argument("--dsn", help="a role that may create databases; default: an embedded one")
     parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--scale", type=float, default=1, help="of full-database and parked-claims")
+    parser.add_argument("--seconds", type=float, default=600, help="the length of steady-load")
     options = parser.parse_args()
     if unknown := {*options.workloads, *options.only} - {*ALL, *PEERS}:
         parser.error(f"no such workload or peer: {', '.join(unknown)}")
@@ -160,7 +176,7 @@ def main() -> None:
     with contextlib.ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir="/var/tmp")))
         dsn = options.dsn or stack.enter_context(embedded_postgres(folder / "postgres"))
-        for name in options.workloads or ALL:
+        for name in options.workloads or DEFAULT:
             (measure if name in WORKLOADS else measure_alone)(name, options, dsn)
 
 

@@ -14,11 +14,11 @@ from urllib.parse import urlsplit
 
 import aiohttp
 import asyncpg
+from rig import TOWLINE
 
 from app.client import Client
 
 HERE = Path(__file__).parent
-TOWLINE = Path(sys.executable).with_name("towline")
 
 
 @dataclass

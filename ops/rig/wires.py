@@ -34,11 +34,14 @@ class Wire:
         for link in self._links:
             link.cancel()
 
-    async def _carry(self, reader, writer):
+    async def connect(self):
+        return await asyncio.open_connection(self.target.hostname, self.target.port)
+
+    async def carry(self, reader, writer):
         self._links.add(link := asyncio.current_task())
         ends, pipes = [writer], []
         try:
-            far_reader, far = await asyncio.open_connection(self.target.hostname, self.target.port)
+            far_reader, far = await self.connect()
             ends.append(far)
             pipes.append(asyncio.create_task(self._pipe("up", reader, far)))
             pipes.append(asyncio.create_task(self._pipe("down", far_reader, writer)))
@@ -63,14 +66,20 @@ class Wire:
 
 
 @contextlib.asynccontextmanager
-async def wire(target):
-    """Yields the Wire, with its own address as `url`."""
-    made = Wire(target)
-    server = await asyncio.start_server(made._carry, "127.0.0.1", 0)
-    made.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
+async def listening(made, path=None):
+    """Yields the Wire, with its own address as `url`. With a path, it is on that Unix socket."""
+    if path:
+        server = await asyncio.start_unix_server(made.carry, path)
+    else:
+        server = await asyncio.start_server(made.carry, "127.0.0.1", 0)
+        made.url = f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}"
     try:
         yield made
     finally:
         server.close()
         made.cut()
         await asyncio.sleep(0)
+
+
+def wire(target):
+    return listening(Wire(target))
