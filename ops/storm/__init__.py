@@ -1,0 +1,1 @@
+"""What ops/chaos runs: steady load, faults from a seed, and checks from outside."""
