@@ -12,6 +12,7 @@ class Wire:
         self.target = urlsplit(target)
         self.carried = {"up": 0, "down": 0}
         self.meddle = None
+        self.url = None  # Its own, once it listens.
         self._links = set()
 
     def after(self, direction, size, fault):

@@ -96,7 +96,7 @@ class Role:
                 while process.returncode is None and not self.ready.is_set():
                     log.seek(offset)
                     if said := _READY.search(log.read()):
-                        self.url = said[1] and said[1].decode()
+                        self.url = said[1].decode() if said[1] else None
                         self.ready.set()
                     await asyncio.sleep(0.05)
             return await process.wait()
