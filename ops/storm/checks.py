@@ -50,8 +50,9 @@ def _problems(order: Order, runs: list[Run]) -> Iterator[tuple[str, str]]:
         return
     if _outcome(order.seen) != _outcome(job) and not _may_change(order, order.seen, job):
         yield "one outcome", f"it was {_outcome(order.seen)}, and is {_outcome(job)}"
-    if not _is_explained(order, job):
-        yield "faults fail no job", f"it is {job.status} after {job.attempts}: {job.error}"
+    for end in filter(None, (order.retried, job)):
+        if not _is_explained(order, end):
+            yield "faults fail no job", f"{end.status} at attempt {end.attempts}: {end.error}"
     if len(runs) > len(job.history):
         yield "every run is on record", f"{len(runs)} runs, {len(job.history)} in its history"
     for problem in _not_its_own(order, job, {run.id: run for run in runs}):
@@ -75,9 +76,10 @@ def _is_explained(order: Order, job: Job) -> bool:
     if job.status == "cancelled":
         return order.cancel_after_s is not None
     if error.startswith("worker lost"):
-        return sum(past.outcome == "lost" for past in job.history[:-1]) >= 6
+        return sum(past.outcome == "lost" for past in job.history) >= 2 + 5
     if error.startswith(UNKNOWN):
-        return order.type == "chaos.once"
+        cut_short = any(past.outcome in ("lost", "interrupted") for past in job.history[-1:])
+        return order.type == "chaos.once" and cut_short
     return PLANNED in error and job.attempts == failures == job.max_attempts
 
 

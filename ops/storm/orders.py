@@ -22,6 +22,7 @@ class Order:
 
     ids: set[int] = field(default_factory=set)  # Each that was acknowledged for the key.
     retries_sent: int = 0  # Over one if an answer was lost: each may yet be carried out.
+    retried: Job | None = None  # The end that it was retried from.
     seen: Job | None = None  # Its end as first seen, since the last retry by hand.
     final: Job | None = None
     output_is_right: bool = False

@@ -117,7 +117,7 @@ class Producer:
             await _unless_too_late(lambda: self._client.cancel(job_id))
         order.seen = await self._end_of(job_id)
         if order.retry and order.seen.status != "done":
-            order.seen = None
+            order.retried, order.seen = order.seen, None
             await _unless_too_late(retry)
             order.seen = await self._end_of(job_id)
 

@@ -88,8 +88,9 @@ class Role:
                 stderr=output,
                 start_new_session=True,
             )
-        entry = self._watchdog.watch(process.pid)
-        try:
+        async with contextlib.AsyncExitStack() as cleanup:
+            cleanup.push_async_callback(self._bury, process)
+            cleanup.callback(self._watchdog.forget, self._watchdog.watch(process.pid, None))
             if not self._wanted.is_set():  # A stop came while it was being started.
                 process.kill()
             with self.log.open("rb") as log:
@@ -100,9 +101,9 @@ class Role:
                         self.ready.set()
                     await asyncio.sleep(0.05)
             return await process.wait()
-        finally:
-            self.url = None
-            self._signal(signal.SIGKILL)
-            await process.wait()
-            self._watchdog.forget(entry)
-            self._process = None
+
+    async def _bury(self, process: asyncio.subprocess.Process) -> None:
+        self.url = None
+        self._signal(signal.SIGKILL)
+        await process.wait()
+        self._process = None

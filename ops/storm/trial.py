@@ -102,6 +102,7 @@ async def _leftovers(cluster: Cluster) -> list[Violation]:
 def _figures(orders: list[Order], journal: Journal) -> dict[str, int]:
     jobs = [order.final for order in orders if order.final]
     statuses = Counter(job.status for job in jobs)
+    errors = [end.error or "" for one in orders for end in (one.retried, one.seen) if end]
     history = [past for job in jobs for past in job.history]
     return {
         "jobs acknowledged": sum(bool(order.ids) for order in orders),
@@ -115,6 +116,6 @@ def _figures(orders: list[Order], journal: Journal) -> dict[str, int]:
         ),
         "lost attempts": sum(past.outcome == "lost" for past in history),
         "interrupted attempts": sum(past.outcome == "interrupted" for past in history),
-        "unknown outcomes": sum((past.error or "").startswith(UNKNOWN) for past in history),
-        "failed as worker lost": sum((job.error or "").startswith("worker lost") for job in jobs),
+        "unknown outcomes": sum(error.startswith(UNKNOWN) for error in errors),
+        "failed as worker lost": sum(error.startswith("worker lost") for error in errors),
     }
