@@ -17,7 +17,7 @@ from storm.faults import KINDS
 from storm.trial import FAULT_EVERY_S, JOBS_PER_S, Findings, Plan, run_trial
 
 
-def read_plan() -> Plan:
+def read_options() -> tuple[Plan, bool]:
     parser = argparse.ArgumentParser(prog="ops/chaos", description=__doc__)
     add = parser.add_argument
     add("--seed", type=int, default=random.randrange(10**6), help="default: a new one")
@@ -27,10 +27,13 @@ def read_plan() -> Plan:
     add("--seconds", type=float, help=f"how long the load lasts; default: {pace}")
     add("--kinds", nargs="+", choices=KINDS, default=list(KINDS), metavar="K", help="%(choices)s")
     add("--break-fence", action="store_true", help="remove the token check, to see the run fail")
-    plan = Plan(**vars(parser.parse_args()))
+    add("--keep", action="store_true", help="keep the logs of a run that passes, too")
+    options = vars(parser.parse_args())
+    keep = options.pop("keep")
+    plan = Plan(**options)
     if plan.jobs < 1 or plan.faults < 0 or plan.load_s <= 0:
         parser.error("--jobs and --seconds must be above 0, and --faults 0 or more")
-    return plan
+    return plan, keep
 
 
 async def until_signalled(plan: Plan, folder: Path) -> Findings:
@@ -58,7 +61,7 @@ def show(findings: Findings, folder: Path) -> None:
 
 
 def main() -> None:
-    plan = read_plan()
+    plan, keep = read_options()
     folder = Path(tempfile.mkdtemp(prefix="towline-chaos-", dir="/var/tmp"))
     print(f"seed {plan.seed}: {plan.load_s:.0f} s of load, with logs in {folder}", flush=True)
     try:
@@ -68,7 +71,8 @@ def main() -> None:
     show(findings, folder)
     if findings.violations:
         sys.exit(f"\nThe evidence and the logs are kept in {folder}")
-    shutil.rmtree(folder)
+    if not keep:
+        shutil.rmtree(folder)
 
 
 main()
