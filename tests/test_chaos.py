@@ -24,7 +24,9 @@ OWN = "the attempt's own outcome"
 
 async def test_every_kind_of_fault_loses_nothing(tmp_path):
     findings = await run_trial(Plan(seed=1, jobs=1000, faults=len(KINDS), seconds=20), tmp_path)
-    assert not findings.violations, f"the logs are in {tmp_path}"
+    for violation in findings.violations[:10]:
+        print(*violation, sep=": ")
+    assert not {rule for rule, _ in findings.violations}, f"the logs are in {tmp_path}"
     assert findings.figures["jobs acknowledged"] == 1000
     assert findings.figures["lost attempts"] > 0
 

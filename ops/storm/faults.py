@@ -13,7 +13,7 @@ from storm.cluster import LEASE_S, WEBS, WORKERS, Cluster
 from storm.journal import Run
 
 OUTAGE_S = 80  # Longer than the lease of a `rerun = false` job.
-OVERTAKE_WITHIN_S = 10 * LEASE_S
+OVERTAKE_PATIENCE_S = 3 * LEASE_S
 
 
 @dataclass(frozen=True)
@@ -67,20 +67,22 @@ async def _overtake(cluster: Cluster, fault: Fault) -> None:
 
     async def slow_run_begins(wanted: Callable[[Run], bool]) -> None:
         journal.catch_up()
-        while not any(run.type == "chaos.slow" and wanted(run) for run in journal.catch_up()):
-            await asyncio.sleep(0.02)
+        with contextlib.suppress(TimeoutError):  # Then this is just one more stall.
+            async with asyncio.timeout(OVERTAKE_PATIENCE_S):
+                while not any(
+                    run.type == "chaos.slow" and wanted(run) for run in journal.catch_up()
+                ):
+                    await asyncio.sleep(0.02)
 
     def overtakes(run: Run) -> bool:
         return any(old.worker == fault.target and old.ended for old in journal.by_job[run.job_id])
 
-    with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(OVERTAKE_WITHIN_S):
-            await slow_run_begins(lambda run: run.worker == fault.target)
-            # A heartbeat's answer would tell the worker to drop that result, so they wait longer.
-            with link.stalled(lambda data: data.startswith(b"POST /worker/heartbeat")):
-                with link.stalled():
-                    await slow_run_begins(overtakes)
-                await asyncio.sleep(1)
+    await slow_run_begins(lambda run: run.worker == fault.target)
+    # A heartbeat's answer would tell the worker to drop that result, so they wait longer.
+    with link.stalled(lambda data: data.startswith(b"POST /worker/heartbeat")):
+        with link.stalled():
+            await slow_run_begins(overtakes)
+        await asyncio.sleep(1)
 
 
 @dataclass(frozen=True)

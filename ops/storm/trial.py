@@ -117,5 +117,10 @@ def _figures(orders: list[Order], journal: Journal) -> dict[str, int]:
         "lost attempts": sum(past.outcome == "lost" for past in history),
         "interrupted attempts": sum(past.outcome == "interrupted" for past in history),
         "unknown outcomes": sum(error.startswith(UNKNOWN) for error in errors),
+        "of those, done late": sum(
+            one.seen.status == "failed" and one.final.status == "done"
+            for one in orders
+            if one.seen and one.final
+        ),
         "failed as worker lost": sum(error.startswith("worker lost") for error in errors),
     }
