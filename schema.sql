@@ -73,7 +73,9 @@ CREATE TABLE towline.running (
     worker text NOT NULL,
     progress text,
     alone boolean, -- Its worker has said that it runs nothing else.
-    exclusive_until timestamptz -- For rerun = false, once begun: by then it has surely stopped.
+    exclusive_until timestamptz, -- For rerun = false, once begun: by then it has surely stopped.
+    came_back boolean, -- It has been lost, and given back.
+    given_up boolean -- Its job had failed meanwhile, so only a person may have it run again.
 ) WITH (vacuum_truncate = false);
 
 CREATE TYPE towline.outcome AS ENUM (
@@ -114,6 +116,7 @@ CREATE TABLE towline.past_attempts (
     worker text NOT NULL,
     error text,
     instance bigint,
+    claim_number bigint,
     alone boolean,
     exclusive_until timestamptz,
     forgiven boolean NOT NULL DEFAULT false, -- A retry by hand has since given a clean slate.
@@ -756,7 +759,7 @@ BEGIN
         END IF;
         INSERT INTO towline.past_attempts
         VALUES (live.job_id, live.token, live.started_at, now(), live.attempt, how, live.worker,
-                reasons[i], live.instance, live.alone, live.exclusive_until);
+                reasons[i], live.instance, live.claim_number, live.alone, live.exclusive_until);
         SELECT count(*) INTO full_disks FROM towline.past_attempts
         WHERE job_id = live.job_id AND outcome = 'interrupted' AND error IS NOT NULL
           AND NOT forgiven AND how = 'interrupted' AND reasons[i] IS NOT NULL;
@@ -829,6 +832,7 @@ AS $$
 DECLARE
     held integer[] := '{}';
     past towline.past_attempts;
+    had_failed boolean;
 BEGIN
     FOR i IN 1 .. cardinality(job_ids) LOOP
         FOR look IN 1 .. 5 LOOP -- A job that is moving between tables is in none.
@@ -844,7 +848,8 @@ BEGIN
             BEGIN
                 DELETE FROM towline.finished
                 WHERE job_id = job_ids[i] AND token IS NULL AND status = 'failed';
-                IF NOT FOUND THEN
+                had_failed := FOUND;
+                IF NOT had_failed THEN
                     CONTINUE WHEN towline.unqueue(job_ids[i]) IS NULL;
                 END IF;
                 -- Only now that the job is ours can nobody else run it or retry it.
@@ -855,9 +860,9 @@ BEGIN
             DELETE FROM towline.past_attempts WHERE job_id = job_ids[i] AND token = tokens[i]
             RETURNING * INTO past;
             INSERT INTO towline.running
-            VALUES (past.job_id, past.token, coalesce(holder, past.instance, 0), next_claim,
-                    past.started_at, NULL, past.attempt, past.worker, NULL, past.alone,
-                    past.exclusive_until);
+            VALUES (past.job_id, past.token, coalesce(holder, past.instance, 0),
+                    coalesce(next_claim, past.claim_number, 0), past.started_at, NULL, past.attempt,
+                    past.worker, NULL, past.alone, past.exclusive_until, true, had_failed);
             held := held || i;
             EXIT;
         END LOOP;
@@ -865,9 +870,9 @@ BEGIN
     RETURN held;
 END $$;
 
--- A worker is back after a silence. Others behind the same link may be about to return with the
--- jobs that they lost meanwhile, so those wait a little before this one may take them.
-CREATE FUNCTION towline.hold_lost_jobs(since timestamptz, hold_s double precision) RETURNS void
+-- A worker has just started, or is back after an outage. Others behind the same link may be about
+-- to return with the jobs that they lost, so those wait a little before this one may take them.
+CREATE FUNCTION towline.hold_lost_jobs(hold_s double precision) RETURNS void
 LANGUAGE plpgsql SET jit = off AS $$
 DECLARE
     id bigint;
@@ -875,7 +880,7 @@ DECLARE
 BEGIN
     FOR id IN
         SELECT job_id FROM towline.past_attempts JOIN towline.workers USING (instance)
-        WHERE outcome = 'lost' AND finished_at > since AND lapsed AND NOT stopped
+        WHERE outcome = 'lost' AND finished_at > heartbeat_at AND lapsed AND NOT stopped
           AND towline.may_return(job_id, token)
           AND NOT EXISTS (SELECT FROM towline.scheduled s WHERE s.job_id = past_attempts.job_id)
         ORDER BY job_id
@@ -965,6 +970,18 @@ AS $$
 BEGIN
     RETURN QUERY SELECT s.* FROM unnest(ids) wanted,
         LATERAL (SELECT * FROM towline.job_status WHERE id = wanted LIMIT 1) s;
+END $$;
+
+CREATE FUNCTION towline.attempt_counts(ids bigint[])
+RETURNS TABLE (id bigint, type text, attempts integer, has_more boolean) LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan
+AS $$
+BEGIN
+    RETURN QUERY
+    SELECT j.id, j.type, r.attempt, r.attempt < j.max_attempts AND r.given_up IS NOT TRUE
+    FROM towline.running r, LATERAL (SELECT * FROM towline.jobs WHERE jobs.id = r.job_id LIMIT 1) j
+    WHERE r.job_id = ANY (ids);
 END $$;
 
 -- A job's ended attempts, oldest first.

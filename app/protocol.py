@@ -139,6 +139,7 @@ class Heartbeat(Struct):
     claim_failed: bool = False  # A proxy may still be holding that claim open on the web.
     leaving: bool = False
     predecessors: list[Int64] = []  # Dead instances, whose spools this one has taken over.
+    outage: Wait = 0  # For how long its link has been down, if this is its first word since.
     not_claiming: Name | None = None  # Why, if it has stopped.
     wait: Wait = 0  # The web holds its answer this long, unless there is a job to stop.
 

@@ -50,6 +50,7 @@ class Transfer:
         self._stall_s = STALL_S
         self._advances = self._denials = 0
         self._was_cut = False
+        self.moved_at = time.monotonic()  # When an upload last got somewhere.
 
     async def download(
         self, path: str, file: IO[bytes], size: int | None = None, sha256: str | None = None
@@ -165,6 +166,7 @@ class Transfer:
         async def slices() -> AsyncIterator[memoryview]:
             async for piece in read_span(file, span):
                 for start in range(0, len(piece), _SLICE_BYTES):
+                    self.moved_at = time.monotonic()
                     if sending and not stall.expired():
                         stall.reschedule(loop.time() + self._stall_s)
                     yield memoryview(piece)[start : start + _SLICE_BYTES]

@@ -4,6 +4,7 @@ import asyncio
 import errno
 import math
 import os
+import signal
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -15,6 +16,7 @@ from app.jobs.failures import JobError, ProgramFailed
 from app.jobs.job_type import JobType
 from app.jobs.process import Finished, run_program
 from app.jobs.scratch import Scratch
+from app.jobs.watchdog_program import boot_clock
 from app.limits import MAX_PROGRESS_CHARACTERS, excerpt
 from app.protocol import ClaimedJob
 from app.wire import Progress
@@ -180,6 +182,8 @@ class Context(_JobFacts):
             ) from None
         finally:
             callers.remove(caller)
+        if done.code == -signal.SIGKILL and boot_clock() > (self._start.kill_at or math.inf):
+            raise JobError(f"Timeout: still running after {self._job.timeout:g} s")
         if check and done.code != 0:
             fatal = done.code in job_type.options.fatal_exit_codes
             raise ProgramFailed(done.code, done.output, fatal)

@@ -29,7 +29,7 @@ def check_text(root: Path | None, path: str, slug: str) -> str:
         raise BadPath("QUEUE_WORKER_ALLOWED_ROOT is not set on the hub, so no path is allowed")
     plain = PurePosixPath(path)
     if not plain.is_absolute() or ".." in plain.parts or not plain.is_relative_to(root):
-        raise NoSuchApp(f"path is outside QUEUE_WORKER_ALLOWED_ROOT: {path}")
+        raise BadPath(f"path is outside QUEUE_WORKER_ALLOWED_ROOT: {path}")
     if plain.name != slug:
         raise BadPath(f"slug must be the name of the app's folder, {plain.name}, not {slug}")
     return str(plain)
@@ -56,6 +56,11 @@ def check_folder(root: Path | None, path: str, slug: str) -> str:
     if not os.path.isfile(real / "artisan"):
         raise BadPath(f"path has no artisan file: {path}")
     return check_text(Path(real_root), str(real), slug)
+
+
+def is_under(root: Path | None, path: str) -> bool:
+    """Whether a real path could be one of this machine's apps."""
+    return root is not None and Path(path).is_relative_to(os.path.realpath(root))
 
 
 def find_apps(folder: str, depth: int = _SEARCH_DEPTH) -> Iterator[str]:

@@ -35,8 +35,10 @@ class LaravelJob(Struct):
 async def _run(ctx: Context, stored: Raw) -> None:
     job, settings = msgspec.json.decode(stored, type=LaravelJob), ctx._job_type.settings
     assert settings
+    if not laravel_apps.is_under(root := settings.queue_worker_allowed_root, job.path):
+        raise EndsAs("absent")
     try:
-        app = laravel_apps.check_folder(settings.queue_worker_allowed_root, job.path, job.slug)
+        app = laravel_apps.check_folder(root, job.path, job.slug)
         php = laravel_apps.choose_php(app, dict(settings.queue_worker_php_binaries))
     except laravel_apps.NoSuchApp:
         raise EndsAs("absent") from None
@@ -56,7 +58,7 @@ async def _run(ctx: Context, stored: Raw) -> None:
     state = told[1] if told else None  # None if it never began, or could not be watched.
     if done.code == 0 and state != "failed" and not done.timed_out:
         raise EndsAs("ran" if state == "ran" else "released")
-    output = _without_payload(re.sub(rf"{mark}\w+\n?", "", done.output), job.payload).strip()
+    output = _without_payload(re.sub(rf"\n?{mark}\w+", "", done.output), job.payload).strip()
     if expired:
         raise JobError(f"{job.slug}: its retryUntil had passed, so it was not run", fatal=True)
     if done.timed_out:

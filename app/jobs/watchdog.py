@@ -4,6 +4,7 @@ The worker keeps the groups in a table, a file that has no name. The watchdog sl
 the worker, so only a group with a deadline wakes it before that pipe closes.
 """
 
+import asyncio
 import contextlib
 import os
 import subprocess
@@ -14,6 +15,8 @@ from typing import IO
 from app.jobs import watchdog_program
 from app.jobs.watchdog_program import ENTRY
 from app.settings import PRIVATE_NAMES
+
+_LOOK_EVERY_S = 0.5
 
 
 class Watchdog:
@@ -65,11 +68,18 @@ class Watchdog:
             self._table.close()
             self._table = self._process = None
 
+    async def keep_alive_forever(self) -> None:
+        while True:
+            await asyncio.sleep(_LOOK_EVERY_S)
+            if self._process and self._process.poll() is not None:  # Someone has killed it.
+                self._process.communicate()
+                self._process = None
+                with contextlib.suppress(OSError):  # The next child tries again.
+                    self.start()
+                    self._wake()
+
     def _wake(self) -> None:
-        if self._process and self._process.poll() is not None:  # Someone has killed it.
-            self._process = None
-            self.start()
-        assert self._process and self._process.stdin
-        os.set_blocking(self._process.stdin.fileno(), False)
-        with contextlib.suppress(BrokenPipeError):
-            self._process.stdin.write(b"\n")
+        if self._process and self._process.stdin:
+            os.set_blocking(self._process.stdin.fileno(), False)
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.write(b"\n")

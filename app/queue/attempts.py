@@ -180,9 +180,7 @@ async def record_progress(db: Database, updates: Mapping[AttemptId, Progress]) -
 
 
 async def attempt_counts(db: Database, job_ids: Collection[int]) -> dict[int, asyncpg.Record]:
-    rows = await db.functions.fetch(
-        "SELECT id, type, attempts, max_attempts FROM towline.jobs_by_id($1)", job_ids
-    )
+    rows = await db.functions.fetch("SELECT * FROM towline.attempt_counts($1)", job_ids)
     return {row["id"]: row for row in rows}
 
 
@@ -199,9 +197,13 @@ async def recorded_outcomes(db: Database, attempts: Collection[AttemptId]) -> di
     return {(job_id, token): outcome for job_id, token, outcome in rows}
 
 
-async def attempts_of_worker(db: Database, instance: int) -> dict[AttemptId, int]:
-    """Each attempt that a worker is down for, with the number of the claim that took it."""
+async def attempts_of_worker(db: Database, instance: int) -> dict[AttemptId, tuple[int, bool]]:
+    """Each attempt that a worker is down for: its claim's number, and if it is known to have it."""
     rows = await db.queries.fetch(
-        "SELECT job_id, token, claim_number FROM towline.running WHERE instance = $1", instance
+        """
+        SELECT job_id, token, claim_number, came_back IS TRUE OR exclusive_until IS NOT NULL
+        FROM towline.running WHERE instance = $1
+        """,
+        instance,
     )
-    return {(job_id, token): number for job_id, token, number in rows}
+    return {(job_id, token): (number, had) for job_id, token, number, had in rows}

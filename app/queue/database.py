@@ -107,6 +107,7 @@ async def open_database(url: str, *, pooled: bool = False) -> AsyncIterator[Data
     if not pooled:
         options["server_settings"] |= {
             "jit": "off",
+            "tcp_keepalives_idle": "30",  # Or a NAT may drop an idle connection without a word.
             "default_transaction_isolation": "read committed",
         }
     await _prepare(url, options)
@@ -157,5 +158,7 @@ async def _prepare(url: str, options: dict[str, Any]) -> None:
             f"DATABASE_URL: {error}; use a role that has CREATE on the database, "
             'and that owns the schema "towline" if it exists'
         ) from None
+    except UNAVAILABLE as error:
+        raise StartupError(f"DATABASE_URL: the connection was lost ({error}); try again") from None
     finally:
-        await connection.close()
+        connection.terminate()

@@ -5,6 +5,7 @@ import logging
 import os
 import pwd
 import shutil
+import signal
 import subprocess
 import tempfile
 import threading
@@ -79,7 +80,8 @@ def _start(folder: Path, cleanup: ExitStack) -> str:
         return _spawn(supervised, data, run_as, lock, log_file)
 
     def respawn() -> subprocess.Popen[bytes]:
-        os.mkdir(sockets, 0o700)  # Its supervisor has removed it. Anyone else's will not do.
+        shutil.rmtree(sockets, ignore_errors=True)
+        os.mkdir(sockets, 0o700)  # It fails if someone else has taken the name.
         return spawn()
 
     supervisors = [spawn()]
@@ -102,10 +104,22 @@ def _keep_up(
         if supervisors[0].poll() is not None:
             log.warning("The embedded Postgres has died; starting it again")
             try:
-                dead, supervisors[0] = supervisors[0], respawn()
-                dead.communicate()
+                _stop_orphans(supervisors[0])
+                supervisors[0] = respawn()
             except OSError as error:
                 log.warning("The embedded Postgres could not start: %s", error)
+
+
+def _stop_orphans(supervisor: subprocess.Popen[bytes]) -> None:
+    """If only the supervisor was killed, its server is still running."""
+    if supervisor.stdin:
+        supervisor.stdin.close()
+        supervisor.stdin = None
+        deadline = time.monotonic() + LOCK_WAIT_S
+        with suppress(ProcessLookupError):
+            while time.monotonic() < deadline:
+                os.killpg(supervisor.pid, signal.SIGINT)
+                time.sleep(5 * POLL_S)
 
 
 @contextmanager

@@ -1,7 +1,6 @@
 """Attempts that end with no outcome: taking their jobs away, and giving them back."""
 
 from collections.abc import Collection, Mapping
-from datetime import datetime
 from typing import Literal, NamedTuple
 
 import asyncpg
@@ -86,7 +85,10 @@ async def release(
 
 
 async def give_back(
-    db: Database, attempts: Collection[AttemptId], holder: int | None = None, next_claim: int = 0
+    db: Database,
+    attempts: Collection[AttemptId],
+    holder: int | None = None,
+    next_claim: int | None = None,
 ) -> set[AttemptId]:
     """Those of the attempts that hold their jobs afterwards."""
     ordered = sorted(attempts)
@@ -95,8 +97,8 @@ async def give_back(
     return {ordered[i - 1] for i in held}
 
 
-async def hold_lost_jobs(db: Database, since: datetime, hold_s: float) -> None:
-    await db.functions.execute("SELECT towline.hold_lost_jobs($1, $2)", since, hold_s)
+async def hold_lost_jobs(db: Database, hold_s: float) -> None:
+    await db.functions.execute("SELECT towline.hold_lost_jobs($1)", hold_s)
 
 
 async def confirm_stops(

@@ -1,7 +1,6 @@
 """The workers that have been heard from."""
 
 from collections.abc import Collection, Mapping
-from datetime import datetime
 from typing import NamedTuple
 
 import msgspec
@@ -15,12 +14,9 @@ from app.wire import WorkerInfo
 class Standing(NamedTuple):
     stopped: bool
     lapsed: bool
-    silent_since: datetime | None  # If this ends a silence of a lease or more.
 
 
-async def record_heartbeat(
-    db: Database, instance: int, beat: Heartbeat, lease_s: float
-) -> Standing:
+async def record_heartbeat(db: Database, instance: int, beat: Heartbeat) -> Standing:
     row = await db.queries.fetchrow(
         """
         INSERT INTO towline.workers AS w
@@ -29,10 +25,7 @@ async def record_heartbeat(
         SET seen_at = now(), heartbeat_at = now(), stopped = w.stopped OR $7,
             types = CASE WHEN $5 IS NULL THEN w.types ELSE $3 END,
             concurrency = $5, definitions = $6, not_claiming = $8
-        RETURNING stopped, lapsed, (
-            SELECT max(seen_at) FROM towline.workers
-            WHERE instance = ANY ($1::bigint || $9::bigint[])
-            HAVING max(seen_at) < now() - make_interval(secs => $10))
+        RETURNING stopped, lapsed
         """,
         instance,
         beat.worker,
@@ -42,11 +35,23 @@ async def record_heartbeat(
         msgspec.json.encode(beat.definitions).decode(),
         beat.leaving,
         beat.not_claiming,
-        beat.predecessors,
-        lease_s,
     )
     assert row
     return Standing(*row)
+
+
+async def extend_leases(db: Database, lease_s: float) -> None:
+    """Gives workers that are about to lapse half a lease more, once."""
+    await db.queries.execute(
+        """
+        UPDATE towline.workers SET heartbeat_at = now() - make_interval(secs => $1 / 2)
+        WHERE instance = ANY (ARRAY(
+            SELECT instance FROM towline.workers
+            WHERE heartbeat_at < now() - make_interval(secs => $1 / 2)
+              AND seen_at > now() - make_interval(secs => $1) FOR UPDATE SKIP LOCKED))
+        """,
+        lease_s,
+    )
 
 
 async def mark_declared(db: Database, instance: int) -> None:

@@ -1,6 +1,7 @@
 """Claims that wait for work. A parked claim holds a future, and no database connection."""
 
 import asyncio
+import random
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 
@@ -132,7 +133,8 @@ class Claims:
         return None
 
     def wake(self, job_type: str | None) -> None:
-        for line in self._lines.values():
+        # In no fixed order: a host that had to give a job back must not always be first for it.
+        for line in random.sample(list(self._lines.values()), len(self._lines)):
             if job_type is None or job_type in line.types:
                 line.hints += 1
                 line.wake_one()

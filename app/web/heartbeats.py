@@ -42,18 +42,20 @@ class Heartbeats:
         if beat.claim_failed or beat.leaving:
             self._hints.send("dismiss", [str(instance)])
         try:
-            standing = await workers.record_heartbeat(self._db, instance, beat, self._lease_s)
+            standing = await workers.record_heartbeat(self._db, instance, beat)
             if beat.holdings is None or standing.stopped:
                 return []
-            if beat.holdings.next_claim == 0 and not (beat.predecessors or beat.wait):
+            if is_new := beat.holdings.next_claim == 0 and not beat.wait:
                 self._welcome(beat)
             stop = await self._compare(instance, beat.holdings)
             if standing.lapsed:
                 await workers.mark_declared(self._db, instance)
             if beat.predecessors:
                 await self._bury(beat.predecessors)
-            if standing.silent_since:
-                await losses.hold_lost_jobs(self._db, standing.silent_since, self._lease_s / 2)
+            if beat.outage > self._lease_s / 3:
+                await workers.extend_leases(self._db, self._lease_s)
+            if beat.outage or is_new:
+                await losses.hold_lost_jobs(self._db, self._lease_s / 2)
             if not stop and not self._closing:
                 await wait_for(woken, wait_s)
             return stop
@@ -68,13 +70,15 @@ class Heartbeats:
         ours = await attempts.attempts_of_worker(self._db, instance)
         theirs = set(holdings.attempts)
         # The answer to a claim that was open, or not yet sent, may still be on its way.
-        await self._outcomes.put_back(
-            attempt
-            for attempt, number in ours.items()
+        stranded = {
+            attempt: has_begun
+            for attempt, (number, has_begun) in ours.items()
             if attempt not in theirs
             and number < holdings.next_claim
             and number not in holdings.open_claims
-        )
+        }
+        await self._outcomes.put_back(one for one in stranded if not stranded[one])
+        await self._outcomes.release(filter(stranded.get, stranded), "its worker no longer had it")
         if gone := theirs - ours.keys():
             gone -= await losses.give_back(self._db, gone, instance, holdings.next_claim)
         if not gone:

@@ -33,9 +33,15 @@ class Hub:
         if run is None:
             return job_id, token, "failed", None, "only a hub job can end this way", None
         if report.outcome == "absent":
-            if self.is_remote or await in_thread(os.path.exists, run.path):
+            if self.is_remote:
                 return job_id, token, "returned", None, None, _TRY_ANOTHER_HOST_S
-            return job_id, token, "cancelled", None, run.slug + _VANISHED, None
+            if not await in_thread(os.path.exists, run.path):
+                return job_id, token, "cancelled", None, run.slug + _VANISHED, None
+            error = (
+                f"{run.slug}: the web has {run.path}, and this worker's QUEUE_WORKER_ALLOWED_ROOT "
+                "does not; give both the same root, or set QUEUE_WORKER_REMOTE"
+            )
+            return job_id, token, "failed", None, error, None
         # A resend looks just like a release with no delay. Only the child knows which it was.
         if run.reposted_for_s is None or not (run.surely_released or report.outcome == "released"):
             return job_id, token, "done", None, None, None

@@ -41,6 +41,10 @@ class Outcomes:
         """Queues jobs again as if they had never been claimed."""
         await self._end([(job_id, token, "returned", None, None, 0) for job_id, token in unstarted])
 
+    async def put_off(self, unstarted: Iterable[AttemptId], reason: str) -> None:
+        """Queues jobs again, unspent, for another worker a little later."""
+        await self._end([(*one, "released", None, reason, self._lease_s / 4) for one in unstarted])
+
     async def release(self, lost: Iterable[AttemptId], reason: str) -> None:
         """Takes the jobs of a worker that has vanished, with a line in their history."""
         await self._release("lost", dict.fromkeys(lost, reason))
@@ -58,12 +62,15 @@ class Outcomes:
         to_publish: list[Ending] = []
         children: list[Report] = []
         interrupted: dict[AttemptId, str | None] = {}
+        not_running = set()
         for report in reports:
             job_id, token, outcome = report.job_id, report.token, report.outcome
             if outcome == "done":
                 result = None if report.result is NULL else str(report.result, "utf-8")
                 ending = job_id, token, outcome, result, None, None
                 (to_publish if report.publish else endings).append(ending)
+            elif outcome == "failed" and not report.fatal and job_id not in delays:
+                not_running.add((job_id, token))  # Were it back by now, it would get no retry.
             elif outcome == "failed":
                 error = excerpt(report.error or "the worker gave no reason")
                 delay_s = None if report.fatal else delays.get(job_id)
@@ -79,22 +86,23 @@ class Outcomes:
         missed = await self._end(endings) | await self._release("interrupted", interrupted)
         for one in to_publish:
             missed |= await self._publish(one)
-        return missed
+        return missed | not_running
 
-    async def _retry_delays(self, job_ids: list[int]) -> dict[int, float]:
-        """For those of these failed jobs that have attempts left."""
+    async def _retry_delays(self, job_ids: list[int]) -> Mapping[int, float | None]:
+        """For those of these failed jobs that are running. None for one with no attempts left."""
         if not job_ids:
             return {}
-        delays, of_the_hub = {}, {}
+        delays: dict[int, float | None] = {}
+        of_the_hub = {}
         for job_id, job in (await attempts.attempt_counts(self._db, job_ids)).items():
-            if job["attempts"] >= job["max_attempts"]:
-                continue
-            if job["type"] == LARAVEL_JOB:
-                of_the_hub[job_id] = max(job["attempts"], 1)
+            if not job["has_more"]:
+                delays[job_id] = None
+            elif job["type"] == LARAVEL_JOB:
+                of_the_hub[job_id] = job["attempts"]
             else:
                 job_type = self._registry.get(job["type"])
                 options = job_type.options if job_type else Options()
-                delays[job_id] = retry_delay_s(options, max(job["attempts"], 1))
+                delays[job_id] = retry_delay_s(options, job["attempts"])
         return delays | await self._hub.retry_delays(of_the_hub) if of_the_hub else delays
 
     async def _publish(self, ending: Ending) -> set[AttemptId]:

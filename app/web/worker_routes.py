@@ -132,9 +132,8 @@ class WorkerRoutes:
 
     async def _no_files(self, taking: Awaitable[list[ClaimedJob]]) -> list[ClaimedJob]:
         """An older worker would run such a job without its files, and call it done."""
-        jobs, error = await taking, "the worker that took it is too old for files; upgrade it"
-        if refused := [Report(j.job_id, j.token, "failed", error=error) for j in jobs if j.files]:
-            await self.outcomes.record(refused)
+        jobs, reason = await taking, "the worker that took it is too old for files; upgrade it"
+        await self.outcomes.put_off(((job.job_id, job.token) for job in jobs if job.files), reason)
         return [job for job in jobs if not job.files]
 
     async def start(self, request: web.Request) -> web.Response:

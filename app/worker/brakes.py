@@ -43,10 +43,10 @@ class Brakes:
     async def watch_forever(self) -> None:
         before = None
         while True:
-            was_full, self._disk_is_full = self._disk_is_full, spare_bytes(self._home) < 0
-            if was_full and not self._disk_is_full:
+            was_on, self._disk_is_full = before or self.reason(), spare_bytes(self._home) < 0
+            if not (reason := self.reason()) and was_on:
                 self._changed.set()
-            if (reason := self.reason()) == before and reason != self.lasting:
+            if reason == before and reason != self.lasting:
                 if reason:
                     log.warning("taking no jobs while %s", reason)
                 else:

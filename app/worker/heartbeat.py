@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from dataclasses import dataclass, field
 
 from app.jobs.registry import Registry
@@ -40,11 +41,11 @@ class Heart:
     def holds_nothing(self) -> bool:
         return self.slots.is_empty and self.outbox.is_empty
 
-    async def beat_until_heard(self) -> HeartbeatAnswer:
+    async def beat_until_heard(self, *, declare: bool = True) -> HeartbeatAnswer:
         delays = reconnect_delays(10)
         while True:
             with contextlib.suppress(LinkDown):
-                return await self.beat()
+                return await self.beat(declare=declare)
             await asyncio.sleep(min(next(delays), self.every_s / 2))
 
     async def beat_forever(self) -> None:
@@ -73,19 +74,22 @@ class Heart:
                 claimer.in_doubt = False
                 self.slots.changed.set()
 
-    async def beat(self, *, wait_s: float = 0, leaving: bool = False) -> HeartbeatAnswer:
+    async def beat(
+        self, *, wait_s: float = 0, leaving: bool = False, declare: bool = True
+    ) -> HeartbeatAnswer:
         settings, claimer = self.settings, self.claimer
         held = [*self.slots.held(), *self.outbox.held()]
         beat = Heartbeat(
             settings.worker_name,
             instance=self.instance,
-            holdings=Holdings(held, list(claimer.open), claimer.next_number),
+            holdings=Holdings(held, list(claimer.open), claimer.next_number) if declare else None,
             definitions={name: job_type.fingerprint for name, job_type in self.types.items()},
             queues=list(settings.worker_queues) or None,
             concurrency=settings.worker_concurrency,
             claim_failed=claimer.in_doubt,
             leaving=leaving,
             predecessors=self.predecessors,
+            outage=time.monotonic() - down_since if (down_since := self.link.down_since) else 0,
             not_claiming=self.brakes.lasting,
             wait=wait_s,
         )
@@ -93,6 +97,8 @@ class Heart:
         silence_s = wait_s * 1.5 if wait_s else PROMPT_ANSWER_S
         answer = await self.link.post("/worker/heartbeat", beat, HeartbeatAnswer, silence_s)
         self.predecessors = []
+        if declare and self.link.down_since == down_since:
+            self.link.down_since = None
         self.every_s = claimer.wait_s = min(answer.lease / 3, MAX_WAIT_S)
         self.runner.limits, self.web_wants_apps = answer.limits, answer.wants_apps
         if stop := set(answer.stop):

@@ -1,6 +1,7 @@
 """The worker's link to the web role."""
 
 import logging
+import time
 from typing import TypeVar
 
 import aiohttp
@@ -28,8 +29,10 @@ class Link:
         self._transport = transport
         self._ever_answered = False
         self.is_down = False
+        self.down_since: float | None = None  # Until the heartbeat has told the web of it.
 
     async def post(self, path: str, body: object, answer: type[T], silence_s: float) -> T:
+        sent_at = time.monotonic()
         try:
             content = await self._transport.request("POST", path, body, silence_s=silence_s)
             decoded = msgspec.json.decode(content, type=answer)
@@ -40,16 +43,22 @@ class Link:
                     f"the web refused this worker: {cause}. Check WEB_API_BASE and WORKER_TOKEN"
                 ) from None
             error = LinkDown(cause)
-            if error.refusal and error.refusal.code in ("lease_lapsed", "store_unavailable"):
+            if error.refusal and _is_about_the_request(error.refusal, path):
                 raise error from cause
             if not self.is_down:
                 log.warning("no answer from %s, still trying: %s", self._transport.base_url, error)
-            self.is_down = True
+            self.is_down, self.down_since = True, self.down_since or sent_at
             raise error from cause
         if self.is_down:
             log.info("the web answers again")
         self._ever_answered, self.is_down = True, False
         return decoded
+
+
+def _is_about_the_request(refusal: Refused, path: str) -> bool:
+    """A refused report is told of on its job."""
+    of_a_report = path == "/worker/reports" and refusal.status < 500
+    return of_a_report or refusal.code in ("lease_lapsed", "store_unavailable")
 
 
 def _is_final(error: Exception) -> bool:

@@ -5,6 +5,7 @@ Nothing here gives up while the attempt can still win, and no trouble on the way
 
 import asyncio
 import logging
+import time
 from collections.abc import Collection, Coroutine, Iterator
 from pathlib import Path
 from typing import Any
@@ -39,6 +40,7 @@ class Outbox:
         self._on_their_way: dict[AttemptId, asyncio.Task[None]] = {}  # Not yet with the reporter.
         self._uploading: dict[AttemptId, tuple[Parcel, asyncio.Task[None]]] = {}
         self._troubled: set[AttemptId] = set()
+        self._transfers: dict[AttemptId, list[Transfer]] = {}
         self._unwanted: set[AttemptId] = set()
         self._clearing: set[asyncio.Future[None]] = set()
         self._cannot_save = False
@@ -46,6 +48,12 @@ class Outbox:
     @property
     def is_empty(self) -> bool:
         return not self._on_their_way and self.reporter.is_empty
+
+    @property
+    def is_moving(self) -> bool:
+        """Whether anything is on its way that has met no trouble."""
+        going = self.reporter.is_sending or not self._troubled.issuperset(self._on_their_way)
+        return going and not self._link.is_down
 
     @property
     def uploads(self) -> int:
@@ -91,10 +99,14 @@ class Outbox:
             unsent = {(one.job_id, one.token): one for one in self.reporter.held()}
             stuck = [unsent[one] for one in unsent if self._link.is_down or one in earlier]
             earlier = set(unsent)
-            troubled = [
-                parcel for parcel, _ in self._uploading.values() if parcel.attempt in self._troubled
+            stalled_at = time.monotonic() - 2 * _LOOK_EVERY_S
+            stalled = [
+                parcel
+                for attempt, (parcel, _) in self._uploading.items()
+                if attempt in self._troubled
+                or all(one.moved_at < stalled_at for one in self._transfers.get(attempt, ()))
             ]
-            await self._save([*(Parcel(report, {}) for report in stuck), *troubled])
+            await self._save([*(Parcel(report, {}) for report in stuck), *stalled])
 
     async def close(self) -> None:
         """Whatever is undelivered stays in the spool."""
@@ -145,6 +157,7 @@ class Outbox:
                 report = _setback(attempt, error)
             finally:
                 del self._uploading[attempt]
+                self._transfers.pop(attempt, None)
         if attempt in self._unwanted:
             report = Report(*attempt, "interrupted")
         del self._on_their_way[attempt]
@@ -166,6 +179,7 @@ class Outbox:
                 if not self._cannot_save:
                     log.warning("results are only in memory, as the spool refuses them: %s", error)
                 self._cannot_save = True
+            self._changed.set()  # They may have been settled meanwhile, which frees the spool.
 
     async def _upload(self, parcel: Parcel) -> None:
         attempt, board = parcel.attempt, self._runner.progress
@@ -182,6 +196,7 @@ class Outbox:
                 try:
                     with output.path.open("rb") as file:
                         transfer = Transfer(self._transport, float("inf"), on_trouble)
+                        self._transfers.setdefault(attempt, []).append(transfer)
                         await transfer.upload(path, file, output.name, direct=True)
                     return
                 except Refused as error:

@@ -36,13 +36,17 @@ class Reporter:
         self._unsent_bytes = 0
         # The batch being sent comes last. Those before it are halves of one that was refused.
         self._batches: list[list[Report]] = []
-        self._set_aside: dict[AttemptId, Report] = {}
-        self._troubles: dict[AttemptId, tuple[Callable[[Exception], None], Iterator[float]]] = {}
+        self._refused: dict[AttemptId, Report] = {}
+        self._has_refused = asyncio.Event()
         self._added, self._due = asyncio.Event(), asyncio.Event()
 
     @property
     def is_empty(self) -> bool:
-        return not self._unsent and not self._batches and not self._set_aside
+        return not self.is_sending and not self._refused
+
+    @property
+    def is_sending(self) -> bool:
+        return bool(self._unsent or self._batches)
 
     @property
     def is_full(self) -> bool:
@@ -60,12 +64,12 @@ class Reporter:
         self._due.set()
 
     def held(self) -> Iterator[Report]:
-        return itertools.chain(self._unsent, *self._batches, self._set_aside.values())
+        return itertools.chain(self._unsent, *self._batches, self._refused.values())
 
     def forget(self, superseded: Collection[AttemptId]) -> None:
         """Their results are not wanted. Word that they have stopped still is."""
-        for attempt in self._set_aside.keys() & superseded:
-            self._take_up(attempt)
+        for attempt in self._refused.keys() & superseded:
+            self.add(self._refused.pop(attempt))
         self._unsent = [
             Report(*attempt, "interrupted")
             if (attempt := (one.job_id, one.token)) in superseded
@@ -85,47 +89,64 @@ class Reporter:
                 await wait_for(self._due, LINGER_S)
                 self._batches.append(self._take(most))
             try:
-                await self.send(self._batches[-1])
-            except LinkDown as error:
-                batch, refusal = self._batches.pop(), error.refusal
-                if refusal and refusal.status < 500:
-                    self._narrow_down(batch, refusal)
-                    await asyncio.sleep(min(next(delays), 0.5))
-                    continue
+                await self._send_or_narrow_down()
+                delays, most = reconnect_delays(5), min(2 * most, protocol.MAX_REPORTS)
+            except LinkDown:
                 # It may be the link, or its size for the link: try fewer, and others first.
+                batch = self._batches.pop()
                 most = max(len(batch) // 2, 1)
                 for report in batch:
                     self.add(report)
                 self.flush()
                 await asyncio.sleep(next(delays))
-            else:
-                delays, most = reconnect_delays(5), min(2 * most, protocol.MAX_REPORTS)
-                self._on_sent(batch := self._batches.pop())
-                for report in batch if self._troubles else ():
-                    self._troubles.pop((report.job_id, report.token), None)
 
-    def _narrow_down(self, batch: list[Report], refusal: Refused) -> None:
+    async def _send_or_narrow_down(self) -> None:
         """Finds the reports that are refused, so that they hold up no others."""
-        if len(batch) > 1:
-            self._batches += [batch[len(batch) // 2 :], batch[: len(batch) // 2]]
-            return
-        (report,) = batch
+        batch = self._batches[-1]
+        try:
+            await self.send(batch)
+        except LinkDown as error:
+            if not (error.refusal and error.refusal.status < 500):
+                raise
+            if len(batch) == 1:
+                self._set_aside(batch[0], error.refusal)
+                self._batches.pop()
+            else:
+                await self.send([])  # If that is refused too, no report is to blame.
+                self._batches[-1:] = batch[len(batch) // 2 :], batch[: len(batch) // 2]
+        else:
+            self._on_sent(self._batches.pop())
+
+    def _set_aside(self, report: Report, refusal: Refused) -> None:
         attempt = report.job_id, report.token
         if refusal.code in _NEVER_ACCEPTABLE and report.outcome == "done":
             error = f"the web cannot take its result: {refusal.message}"
             self.add(Report(*attempt, "failed", error=error, fatal=True))
             return
-        doing = f"sending its result of {len(report.result):,} bytes"
-        tell, delays = self._troubles.setdefault(
-            attempt, (telling(self._board, attempt, doing), reconnect_delays(30))
-        )
+        tell = telling(self._board, attempt, f"sending its result of {len(report.result):,} bytes")
         tell(refusal)
-        self._set_aside[attempt] = report
-        asyncio.get_running_loop().call_later(next(delays), self._take_up, attempt)
+        self._refused[attempt] = report
+        self._has_refused.set()
 
-    def _take_up(self, attempt: AttemptId) -> None:
-        if report := self._set_aside.pop(attempt, None):
-            self.add(report)
+    async def resend_refused_forever(self) -> None:
+        """One at a time and in turn, ever more slowly until one gets through."""
+        delays = reconnect_delays(30)
+        while True:
+            if not self._refused:
+                self._has_refused.clear()
+                await self._has_refused.wait()
+                delays = reconnect_delays(30)
+                continue
+            attempt, report = next(iter(self._refused.items()))
+            self._refused[attempt] = self._refused.pop(attempt)
+            try:
+                await self.send([report])
+            except LinkDown:
+                await asyncio.sleep(next(delays))
+            else:
+                delays = reconnect_delays(30)
+                if self._refused.pop(attempt, None):
+                    self._on_sent([report])
 
     def _take(self, most: int) -> list[Report]:
         count, size = len(self._unsent), self._unsent_bytes

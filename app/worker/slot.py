@@ -7,12 +7,13 @@ from app.jobs.runner import log_failure
 from app.protocol import ClaimedJob, Report
 
 _CANCEL_AGAIN_S = 5
+_LATE_S, _TO_CATCH_UP_S = 0.1, 0.5
 
 
 class Slot:
     """A task that runs one job after another. Quick jobs then need no task or timer each."""
 
-    __slots__ = ("deadline", "job", "started", "stopped_as", "task", "timer", "timer_at")
+    __slots__ = ("_spared", "deadline", "job", "started", "stopped_as", "task", "timer", "timer_at")
 
     def __init__(self) -> None:
         task = asyncio.current_task()
@@ -23,6 +24,7 @@ class Slot:
         self.stopped_as: Report | None = None
         self.timer: asyncio.TimerHandle | None = None
         self.timer_at = float("inf")
+        self._spared: ClaimedJob | None = None
 
     def stop(self, report: Report) -> None:
         """Cancels the job's handler. `report` stands, whatever the handler makes of that."""
@@ -51,6 +53,11 @@ class Slot:
             return
         if time.monotonic() < self.deadline:
             self.set_timer(self.deadline)  # It was set for an earlier job.
+        elif time.monotonic() > self.deadline + _LATE_S and self._spared is not job:
+            self._spared = job
+            # The worker was frozen. The job may have ended in time, with nobody there to see it.
+            self.deadline = time.monotonic() + _TO_CATCH_UP_S
+            self.set_timer(self.deadline)
         elif self.stopped_as:
             self._cancel()
         else:

@@ -90,6 +90,8 @@ class Worker:
                     heartbeat=self._heart.beat_forever(),
                     progress=self._heart.send_progress_forever(),
                     reports=self._outbox.reporter.send_forever(),
+                    refused=self._outbox.reporter.resend_refused_forever(),
+                    watchdog=self._runner.watchdog.keep_alive_forever(),
                     spool=self._outbox.save_forever(),
                     brakes=self._brakes.watch_forever(),
                     apps=announce_forever(self._settings, self._link, self._heart),
@@ -108,12 +110,11 @@ class Worker:
     async def _connect(self) -> None:
         """What dead workers here had finished is declared before anything is claimed."""
         heart, settings = self._heart, self._settings
-        welcome = await heart.beat_until_heard()
+        welcome = await heart.beat_until_heard(declare=False)
         spool, heart.predecessors = self._home.inherit(welcome.cluster)
         if undelivered := self._outbox.resume(spool):
             log.info("delivering %d jobs that an earlier worker left in the spool", undelivered)
-        if heart.predecessors:
-            await heart.beat_until_heard()
+        await heart.beat_until_heard()
         self.connected.set()
         log.info(
             "worker %s runs %s, %d at a time, for %s",
@@ -128,19 +129,19 @@ class Worker:
         heart, grace_s = self._heart, self._settings.worker_grace_seconds
         self._slots.hand_back(lambda *_: True)
         self._inputs.stop()
-        if not self._stop.is_set():
-            log.info("WORKER_MAX_TIME is up: stopping once the running jobs have ended")
-            await _until(lambda: heart.holds_nothing or self._stop.is_set(), None)
-        if not self._slots.is_empty:
-            log.info("running jobs have %g s to end; signal again to hand them back now", grace_s)
 
         def nothing_to_wait_for() -> bool:
-            return self._slots.is_empty and (self._outbox.is_empty or self._link.is_down)
+            return self._slots.is_empty and not self._outbox.is_moving
 
+        if not self._stop.is_set():
+            log.info("WORKER_MAX_TIME is up: stopping once the running jobs have ended")
+            await _until(lambda: nothing_to_wait_for() or self._stop.is_set(), None)
+        if not self._slots.is_empty:
+            log.info("running jobs have %g s to end; signal again to hand them back now", grace_s)
         await _until(lambda: nothing_to_wait_for() or self._hurry.is_set(), grace_s)
         self._slots.stop()
         await _until(lambda: self._slots.is_empty, TERM_GRACE_S + 1)
-        await _until(lambda: heart.holds_nothing, 1 if self._link.is_down else LAST_WORDS_S)
+        await _until(lambda: heart.holds_nothing, LAST_WORDS_S if self._outbox.is_moving else 1)
         if heart.holds_nothing:
             with contextlib.suppress(LinkDown):
                 await heart.beat(leaving=True)

@@ -170,14 +170,15 @@ async def test_a_remote_hub_checks_the_text_of_a_path(remote, root):
         assert (await newest(web.client)).waiting_for == "no online host has its app"
 
 
-async def test_a_job_goes_only_to_a_host_that_has_its_app(remote, root):
+async def test_a_job_goes_only_to_a_host_that_has_its_app(remote, root, monkeypatch):
+    monkeypatch.setattr("app.web.hub._TRY_ANOTHER_HOST_S", 0.2)
     async with remote() as web, host(web.url, root, "a"), host(web.url, root, "b"):
         names = ["a/team/app-1", "b/app-2", "a/same", "b/same"]
         apps = [LaravelApp(root / name, web.url) for name in names]
         for app in apps:
             await app.dispatch(*({"label": f"{n}"} for n in range(2)))
         for app in apps:
-            await until(lambda app=app: len(app.journal("ended")) == 2, within=60)
+            await until(lambda app=app: len(app.journal("ended")) == 2, within=30)
         await web.client.wait_for_env("same", timeout=10)
         for summary in (await web.client.jobs()).jobs:
             job = await web.client.get(summary.id)

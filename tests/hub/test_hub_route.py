@@ -237,3 +237,8 @@ async def test_a_database_blip_is_ridden_out_and_a_long_one_is_refused_in_time(
         await allow(True)
         assert (await riding).status == 202 and await queued(web) == 1
     await admin.close()
+
+
+def test_the_hub_never_unserializes():
+    sources = [*ROOT.glob("app/*/laravel*"), *ROOT.glob("app/*/hub*")]
+    assert len(sources) > 4 and not any("unserialize(" in file.read_text() for file in sources)

@@ -78,7 +78,12 @@ def test_the_wheel_ships_the_sql(tmp_path):
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert wheel.read("app/queue/schema.sql") == (ROOT / "schema.sql").read_bytes()
         migrations = {f"app/queue/migrations/{file.name}" for file in MIGRATIONS.iterdir()}
-        assert {*migrations, "app/jobs/sample.toml", "app/py.typed"} <= set(wheel.namelist())
+        assert {
+            *migrations,
+            "app/jobs/sample.toml",
+            "app/jobs/laravel_child.php",
+            "app/py.typed",
+        } <= set(wheel.namelist())
 
 
 async def test_what_the_first_release_stored_opens_whole(both, sql):

@@ -50,7 +50,7 @@ class Attempt:
     job: Job
     token: int
     once: bool = False
-    alone: bool = False
+    given_up: bool = False
 
     @property
     def id(self):
@@ -100,7 +100,7 @@ class Queue(RuleBasedStateMachine):
             (job.id, job.spent + 1, len(job.losses) >= 2) for job in wanted[:most]
         ]
         for job, one in zip(wanted, got, strict=False):
-            job.status, job.holder = "running", Attempt(job, claim.token, once, one.alone)
+            job.status, job.holder = "running", Attempt(job, claim.token, once)
             self.attempts.append(job.holder)
             assert self.run(losses.begin(self.db, job.holder.id, alone=False, once=once)).held
             self.seen["alone"] += one.alone
@@ -109,7 +109,8 @@ class Queue(RuleBasedStateMachine):
         job = attempt.job
         if job.may_return is attempt and not job.holder:
             self.seen[f"back from {job.status}"] += 1
-            job.spent -= job.status == "failed"
+            attempt.given_up = job.status == "failed"
+            job.spent -= attempt.given_up
             job.losses.pop()
             job.status, job.holder, job.may_return, job.waits_for = "running", attempt, None, None
         return job.holder is attempt
@@ -146,7 +147,7 @@ class Queue(RuleBasedStateMachine):
             job.spent += 1
             if outcome == "done":
                 job.result = attempt.token
-            elif job.spent < MAX_ATTEMPTS:
+            elif job.spent < MAX_ATTEMPTS and not attempt.given_up:
                 job.status, job.waits_for = "queued", "time"
 
     @precondition(lambda self: self.attempts)

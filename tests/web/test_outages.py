@@ -56,13 +56,16 @@ async def test_a_stalled_listener_is_replaced_and_jobs_go_on_meanwhile(start_web
             await until(has_a_new_one)
 
 
-async def test_postgres_crashes_and_comes_back_by_itself(both, own_postgres, tmp_path):
+@pytest.mark.parametrize("supervisor_too", [False, True])
+async def test_postgres_crashes_and_comes_back_by_itself(
+    both, own_postgres, tmp_path, supervisor_too
+):
     url, postmaster = own_postgres
     async with both(database_url=url, lease_seconds=1) as client:
         job_id = await client.enqueue("gate", {"file": f"{tmp_path}/gate"})
         await until((tmp_path / "gate.starts").exists)
         server = psutil.Process(postmaster)
-        for process in (server, *server.children()):
+        for process in (*[server.parent()] * supervisor_too, server, *server.children()):
             process.kill()
         with pytest.raises(Refused, match="503"):
             await client.enqueue("noop")
@@ -214,7 +217,8 @@ async def test_a_worker_one_version_behind_works_and_any_other_is_told(start_web
         assert (job_id, rest[:6]) == (plain, ["noop", 1, 600, "default", None, {}])
         await web.post("/worker/reports", {"protocol": 1, "reports": [[job_id, token, "done"]]})
         assert (await web.client.get(plain)).status == "done"
-        assert "too old for files" in (await web.client.get(surprise)).history[0].error
+        put_off = await web.client.get(surprise)
+        assert put_off.attempts == 0 and "too old for files" in put_off.history[0].error
         assert [(await web.client.get(one)).history for one in beyond] == [[], []]
 
         for version, older in ((0, "worker"), (3, "web")):

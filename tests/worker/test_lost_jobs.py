@@ -4,6 +4,7 @@ import asyncio
 import signal
 import subprocess
 
+import psutil
 import pytest
 from support import alive, becomes, needs, outcomes, pids_in, relay, run, until, working
 
@@ -177,3 +178,45 @@ async def test_a_once_job_of_a_worker_in_another_language(start_web, sql):
         assert (await becomes(web.client, job_id, "failed")).error.startswith("outcome unknown")
         assert (await web.post(f"/worker/{claim['id']}/result", {"result": 1})).status == 200
         assert (await web.client.get(job_id)).result == 1
+
+
+@pytest.mark.parametrize(
+    ("then", "wanted"), [("sleep 0.5", ["done"]), ("exec sleep 600", ["failed"])]
+)
+async def test_a_once_job_is_not_run_again_because_its_worker_slept_through_its_end(
+    processes, sql, tmp_path, then, wanted
+):
+    web = await processes.web(lease_seconds=1)
+    worker = await processes.worker(web.url)
+    job_id = await web.client.enqueue("shell.once", once(tmp_path, then), timeout=1.5)
+    await pids_in(tmp_path / "runs")
+    worker.process.send_signal(signal.SIGSTOP)
+    await sql.execute("UPDATE towline.running SET exclusive_until = now()")
+    await becomes(web.client, job_id, "failed")
+    await asyncio.sleep(1.5)
+    worker.process.send_signal(signal.SIGCONT)
+
+    async def has_been_heard():
+        return outcomes(await web.client.get(job_id)) == wanted
+
+    await until(has_been_heard)
+    await asyncio.sleep(0.5)
+    assert (await web.client.get(job_id)).status == wanted[0]
+    assert len(await pids_in(tmp_path / "runs")) == 1
+
+
+async def test_a_watchdog_that_is_killed_is_replaced(processes, tmp_path):
+    def watchdogs():
+        children = psutil.Process(worker.pid).children()
+        return [one for one in children if alive(one.pid) and "watchdog" in one.cmdline()[-1]]
+
+    web = await processes.web()
+    worker = await processes.worker(web.url)
+    await web.client.enqueue("shell", once(tmp_path))
+    (pid,) = await pids_in(tmp_path / "runs")
+    (first,) = watchdogs()
+    first.kill()
+    await until(lambda: not alive(first.pid))
+    await until(watchdogs)
+    await worker.exit_code(signal.SIGKILL)
+    await until(lambda: not alive(pid))

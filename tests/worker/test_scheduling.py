@@ -117,7 +117,7 @@ async def test_an_idle_worker_parks_one_claim_and_sends_nothing_else(start_web):
         return await forward()
 
     async with start_web() as web, relay(web.url, count) as url, working(url):
-        await until(lambda: len(requests) == 2)
+        await until(lambda: len(requests) == 3)
         await asyncio.sleep(1)
-        assert [path for path, _ in requests] == ["/worker/heartbeat", "/worker/claims"]
-        assert b'"wait":20.0' in requests[1][1]
+        assert [path for path, _ in requests] == ["/worker/heartbeat"] * 2 + ["/worker/claims"]
+        assert b'"wait":20.0' in requests[2][1]

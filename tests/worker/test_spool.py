@@ -105,29 +105,62 @@ async def test_a_lone_worker_is_cut_off_for_three_leases(
         await until(lambda: not leftovers(state_dir))
 
 
-async def test_the_first_worker_back_does_not_take_its_neighbours_job(start_web, tmp_path):
+@pytest.mark.parametrize("first", ["returns", "starts afresh", "returns just in time"])
+async def test_the_first_worker_back_does_not_take_its_neighbours_job(start_web, tmp_path, first):
     async with (
         start_web(lease_seconds=4) as web,
         wire(web.url) as early,
         wire(web.url) as late,
-        working(late.url, worker_name="late") as worker,
+        working(late.url, worker_name="late"),
+        contextlib.AsyncExitStack() as stack,
     ):
         job_id = await web.client.enqueue("shell", gated(tmp_path, "true"))
         await pids_in(tmp_path / "runs")
-        async with working(early.url, worker_name="early") as other:
-            await other.connected.wait()
-            for link in (early, late):
-                link.meddle = dead
-                link.cut()
+        if first != "starts afresh":
+            await (await stack.enter_async_context(working(early.url))).connected.wait()
+        await asyncio.sleep(0.2)
+        for link in (early, late):
+            link.meddle = dead
+            link.cut()
+        if first == "returns just in time":
+            await asyncio.sleep(2.6)
+        else:
             await becomes(web.client, job_id, "queued")
-            await asyncio.sleep(1)
-            (tmp_path / "release").touch()
-            early.meddle = None
-            assert (await run(web.client, "noop")).worker == "early"
-            late.meddle = None
-            job = await web.client.wait(job_id, timeout=20)
-            await until(lambda: worker._heart.holds_nothing)
+        (tmp_path / "release").touch()
+        early.meddle = None
+        if first == "starts afresh":
+            await stack.enter_async_context(working(early.url))
+        assert (await run(web.client, "noop")).worker != "late"
+        await asyncio.sleep(1 if first == "returns just in time" else 0)
+        late.meddle = None
+        job = await web.client.wait(job_id, timeout=20)
     assert (job.worker, outcomes(job)) == ("late", ["done"])
+
+
+async def test_a_quick_jobs_outputs_are_kept_when_their_upload_stalls(start_web, state_dir):
+    async def no_uploads(path, body, forward):
+        return await (asyncio.Event().wait() if "/uploads/" in path else forward())
+
+    async with start_web() as web, relay(web.url, no_uploads) as url, working(url):
+        await web.client.enqueue("file.copy", files={"source": (await web.client.upload(b"x")).id})
+        await until(lambda: spooled(state_dir), within=5)
+
+
+async def test_refused_results_delay_no_other_and_do_not_keep_a_worker_from_leaving(
+    start_web, state_dir
+):
+    async def small_bodies_only(path, body, forward):
+        too_large = path == "/worker/reports" and len(body) > 5000
+        return aiohttp.web.Response(status=413) if too_large else await forward()
+
+    async with start_web() as web, relay(web.url, small_bodies_only) as url:
+        ids = await web.client.enqueue_many([NewJob("echo", "x" * 6000)] * 50)
+        async with working(url, worker_max_time=4) as worker:
+            await until(lambda: spooled(state_dir))
+            await web.client.wait(await web.client.enqueue("noop"), timeout=3)
+            await asyncio.wait_for(asyncio.shield(worker.task), 15)
+        async with working(web.url):
+            assert [outcomes(await web.client.wait(n, timeout=10)) for n in ids] == [["done"]] * 50
 
 
 async def test_slow_work_is_on_disk_before_it_is_sent_and_quick_work_is_not(start_web, state_dir):

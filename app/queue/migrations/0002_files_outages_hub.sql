@@ -2,9 +2,10 @@
 
 ALTER TABLE towline.jobs ADD files text, ADD name text COLLATE "C";
 ALTER TABLE towline.ready ADD was_lost boolean;
-ALTER TABLE towline.running ADD progress text, ADD alone boolean, ADD exclusive_until timestamptz;
+ALTER TABLE towline.running ADD progress text, ADD alone boolean, ADD exclusive_until timestamptz,
+    ADD came_back boolean, ADD given_up boolean;
 ALTER TABLE towline.past_attempts
-    ADD instance bigint, ADD alone boolean, ADD exclusive_until timestamptz,
+    ADD instance bigint, ADD claim_number bigint, ADD alone boolean, ADD exclusive_until timestamptz,
     ADD forgiven boolean NOT NULL DEFAULT false;
 ALTER TABLE towline.workers ADD lapsed boolean NOT NULL DEFAULT false, ADD not_claiming text,
     ADD host text;
@@ -485,7 +486,7 @@ BEGIN
         END IF;
         INSERT INTO towline.past_attempts
         VALUES (live.job_id, live.token, live.started_at, now(), live.attempt, how, live.worker,
-                reasons[i], live.instance, live.alone, live.exclusive_until);
+                reasons[i], live.instance, live.claim_number, live.alone, live.exclusive_until);
         SELECT count(*) INTO full_disks FROM towline.past_attempts
         WHERE job_id = live.job_id AND outcome = 'interrupted' AND error IS NOT NULL
           AND NOT forgiven AND how = 'interrupted' AND reasons[i] IS NOT NULL;
@@ -553,6 +554,7 @@ AS $$
 DECLARE
     held integer[] := '{}';
     past towline.past_attempts;
+    had_failed boolean;
 BEGIN
     FOR i IN 1 .. cardinality(job_ids) LOOP
         FOR look IN 1 .. 5 LOOP -- A job that is moving between tables is in none.
@@ -568,7 +570,8 @@ BEGIN
             BEGIN
                 DELETE FROM towline.finished
                 WHERE job_id = job_ids[i] AND token IS NULL AND status = 'failed';
-                IF NOT FOUND THEN
+                had_failed := FOUND;
+                IF NOT had_failed THEN
                     CONTINUE WHEN towline.unqueue(job_ids[i]) IS NULL;
                 END IF;
                 -- Only now that the job is ours can nobody else run it or retry it.
@@ -579,9 +582,9 @@ BEGIN
             DELETE FROM towline.past_attempts WHERE job_id = job_ids[i] AND token = tokens[i]
             RETURNING * INTO past;
             INSERT INTO towline.running
-            VALUES (past.job_id, past.token, coalesce(holder, past.instance, 0), next_claim,
-                    past.started_at, NULL, past.attempt, past.worker, NULL, past.alone,
-                    past.exclusive_until);
+            VALUES (past.job_id, past.token, coalesce(holder, past.instance, 0),
+                    coalesce(next_claim, past.claim_number, 0), past.started_at, NULL, past.attempt,
+                    past.worker, NULL, past.alone, past.exclusive_until, true, had_failed);
             held := held || i;
             EXIT;
         END LOOP;
@@ -589,7 +592,7 @@ BEGIN
     RETURN held;
 END $$;
 
-CREATE FUNCTION towline.hold_lost_jobs(since timestamptz, hold_s double precision) RETURNS void
+CREATE FUNCTION towline.hold_lost_jobs(hold_s double precision) RETURNS void
 LANGUAGE plpgsql SET jit = off AS $$
 DECLARE
     id bigint;
@@ -597,7 +600,7 @@ DECLARE
 BEGIN
     FOR id IN
         SELECT job_id FROM towline.past_attempts JOIN towline.workers USING (instance)
-        WHERE outcome = 'lost' AND finished_at > since AND lapsed AND NOT stopped
+        WHERE outcome = 'lost' AND finished_at > heartbeat_at AND lapsed AND NOT stopped
           AND towline.may_return(job_id, token)
           AND NOT EXISTS (SELECT FROM towline.scheduled s WHERE s.job_id = past_attempts.job_id)
         ORDER BY job_id
@@ -674,6 +677,18 @@ BEGIN
     SELECT array_agg(job_id) INTO freed FROM stopped WHERE until > now();
     UPDATE towline.scheduled SET due_at = now() WHERE job_id = ANY (freed);
     RETURN FOUND;
+END $$;
+
+CREATE FUNCTION towline.attempt_counts(ids bigint[])
+RETURNS TABLE (id bigint, type text, attempts integer, has_more boolean) LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan
+AS $$
+BEGIN
+    RETURN QUERY
+    SELECT j.id, j.type, r.attempt, r.attempt < j.max_attempts AND r.given_up IS NOT TRUE
+    FROM towline.running r, LATERAL (SELECT * FROM towline.jobs WHERE jobs.id = r.job_id LIMIT 1) j
+    WHERE r.job_id = ANY (ids);
 END $$;
 
 CREATE FUNCTION towline.outputs(job_id bigint) RETURNS json LANGUAGE plpgsql STABLE

@@ -30,7 +30,7 @@ class Errand implements \Illuminate\Contracts\Queue\ShouldQueue
     {
         $run = count(glob(storage_path("runs/$this->label.*")));
         touch(storage_path("runs/$this->label.$run"));
-        $this->note('ran', ['queue' => $this->job->getQueue(), 'arguments' => array_map(fn ($one) => substr($one, 0, 24), $_SERVER['argv']),
+        $this->note('ran', ['queue' => $this->job->getQueue(), 'arguments' => array_map(fn ($one) => substr($one, 0, 22), $_SERVER['argv']),
             'payload' => hash('sha256', $this->job->getRawBody()), 'text' => md5($this->text), 'hidden' => $this->hidden,
             'greeting' => config('app.greeting'), 'environment' => getenv(), 'folder' => getcwd(), 'pid' => getmypid()]);
         foreach (explode(';', $this->steps[min($run, count($this->steps) - 1)] ?? '') as $step) {
