@@ -731,6 +731,29 @@ BEGIN
     END IF;
 END $$;
 
+-- Notes that an attempt begins: alone on its worker, or, with a margin, exclusively. Returns no row
+-- if it does not hold its job.
+CREATE FUNCTION towline.begin_attempt(
+    its_job bigint, its_token bigint, is_alone boolean, margin_s double precision
+) RETURNS TABLE (held boolean, paused boolean, retried boolean) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan
+AS $$
+BEGIN
+    IF is_alone THEN
+        UPDATE towline.running SET alone = NULL WHERE alone AND instance = (
+            SELECT instance FROM towline.running WHERE job_id = its_job AND token = its_token);
+    END IF;
+    RETURN QUERY
+    UPDATE towline.running
+    SET alone = is_alone, exclusive_until = now() + make_interval(secs => timeout_s + margin_s)
+    FROM towline.jobs WHERE id = its_job AND job_id = its_job AND token = its_token
+    RETURNING true,
+        type = 'laravel.job' AND EXISTS (
+            SELECT FROM towline.pauses p WHERE scope = 'group' AND p.name = group_name),
+        EXISTS (SELECT FROM towline.past_attempts WHERE job_id = its_job AND forgiven);
+END $$;
+
 -- Takes jobs from attempts that were lost or interrupted, and returns the positions of those that
 -- no longer held them. The arrays are in order of job id. A job goes back to the queue unspent,
 -- unless it must not run twice, or keeps killing workers, or keeps filling their disks: an

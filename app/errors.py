@@ -1,6 +1,5 @@
 """The error that stops a command before it does anything."""
 
-import difflib
 from collections.abc import Iterable
 
 
@@ -10,6 +9,8 @@ class StartupError(Exception):
 
 def did_you_mean(wrong: str, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the nearest one, or else the choices."""
+    import difflib  # Only here, to keep an idle worker small.
+
     names = sorted(known)
     if nearest := difflib.get_close_matches(wrong[:200].lower(), names, n=1):
         return f'did you mean "{nearest[0]}"?'

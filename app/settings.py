@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import urlsplit
 
-from dotenv.parser import parse_stream
-
 from app.errors import StartupError
 from app.keys import OUR_FOLDER, why_not_a_key
 from app.limits import GIB, MIB, Limits
@@ -31,6 +29,8 @@ def load_dotenv(path: Path = Path(".env")) -> None:
     """Adds the file's values to the environment. Unlike dotenv's own loader, it skips no line."""
     try:
         with path.open(encoding="utf-8-sig") as file:
+            from dotenv.parser import parse_stream  # Only here, to keep an idle worker small.
+
             lines = list(parse_stream(file))
     except FileNotFoundError:
         return
@@ -222,11 +222,8 @@ def _setting(
     return field(metadata={"parse": parse, "missing": missing, "shared": shared}, **options)
 
 
-def _secret(parse: Callable[[str], T], **options: Any) -> Any:
-    return _setting(parse, repr=False, **options)
-
-
-@dataclass(frozen=True, kw_only=True)
+# No repr, which would show the secrets.
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class Settings:
     app_role: str = _setting(_one_of("web", "worker"), default="web")
     app_jobs: tuple[Path, ...] = _setting(_list_of(_path), default_factory=_jobs_toml_if_present)
@@ -252,18 +249,18 @@ class Settings:
         return cls(**values)
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class WebSettings(Settings):
-    database_url: str = _secret(
+    database_url: str = _setting(
         _database,
         missing='a postgresql:// URL, or to "embedded" (or try Towline with: towline dev)',
     )
-    database_listen_url: str | None = _secret(_postgres_url, default=None)
+    database_listen_url: str | None = _setting(_postgres_url, default=None)
     host: str = _setting(str, default="127.0.0.1")
     port: int = _setting(_integer(0, 65535), default=8000)
-    api_token: str | None = _secret(_token, default=None)
-    admin_token: str | None = _secret(_token, default=None)
-    worker_token: str | None = _secret(_token, default=None)
+    api_token: str | None = _setting(_token, default=None)
+    admin_token: str | None = _setting(_token, default=None)
+    worker_token: str | None = _setting(_token, default=None)
     trusted_proxies: tuple[Network, ...] = _setting(_list_of(_network), default=())
     tls_cert: Path | None = _setting(_path, default=None)
     tls_key: Path | None = _setting(_path, default=None)
@@ -283,11 +280,11 @@ class WebSettings(Settings):
     s3_bucket: str | None = _setting(_bucket, shared=True, default=None)
     s3_endpoint_url: str | None = _setting(_s3_url, shared=True, default=None)
     s3_worker_endpoint_url: str | None = _setting(_s3_url, default=None)
-    aws_access_key_id: str | None = _secret(str, shared=True, default=None)
-    aws_secret_access_key: str | None = _secret(str, shared=True, default=None)
-    aws_session_token: str | None = _secret(str, shared=True, default=None)
+    aws_access_key_id: str | None = _setting(str, shared=True, default=None)
+    aws_secret_access_key: str | None = _setting(str, shared=True, default=None)
+    aws_session_token: str | None = _setting(str, shared=True, default=None)
     aws_region: str | None = _setting(str, shared=True, default=None)
-    queue_worker_token: str | None = _secret(_token, default=None)
+    queue_worker_token: str | None = _setting(_token, default=None)
     queue_worker_queue: str | None = _setting(_name, default=None)
     queue_worker_require_https: bool | None = _setting(_boolean, default=None)
     queue_worker_route_prefix: str = _setting(_route_prefix, default="/api")
@@ -336,10 +333,10 @@ class WebSettings(Settings):
         )
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
 class WorkerSettings(Settings):
     web_api_base: str = _setting(_http_url(_WEB_ADDRESS), missing=_WEB_ADDRESS)
-    worker_token: str = _secret(_token, missing="the WORKER_TOKEN that the web role has")
+    worker_token: str = _setting(_token, missing="the WORKER_TOKEN that the web role has")
     worker_concurrency: int = _setting(_integer(1, 10_000), default_factory=_cores)
     worker_cores: int = _setting(_integer(1, 10_000), shared=True, default_factory=_cores)
     worker_queues: tuple[str, ...] = _setting(_list_of(_name), default=())

@@ -7,7 +7,6 @@ import asyncpg
 
 from app.protocol import EXCLUSIVE_MARGIN_S, AttemptId, StartAnswer
 from app.queue.database import Database
-from app.wire import LARAVEL_JOB
 
 
 def _columns(attempts: Collection[AttemptId]) -> tuple[list[int], list[int]]:
@@ -16,27 +15,9 @@ def _columns(attempts: Collection[AttemptId]) -> tuple[list[int], list[int]]:
 
 async def begin(db: Database, attempt: AttemptId, *, alone: bool, once: bool) -> StartAnswer:
     """Notes what a loss of the attempt would mean from now on."""
-    row = await db.queries.fetchrow(
-        f"""
-        WITH others AS (
-            UPDATE towline.running SET alone = NULL
-            WHERE $3 AND alone AND job_id <> $1 AND instance = (
-                SELECT instance FROM towline.running WHERE job_id = $1 AND token = $2)
-        )
-        UPDATE towline.running
-        SET alone = $3,
-            exclusive_until = CASE WHEN $4 THEN now() + make_interval(secs => timeout_s + $5) END
-        FROM towline.jobs WHERE id = job_id AND job_id = $1 AND token = $2
-        RETURNING true,
-            type = '{LARAVEL_JOB}' AND EXISTS (
-                SELECT FROM towline.pauses p WHERE scope = 'group' AND p.name = group_name),
-            EXISTS (SELECT FROM towline.past_attempts WHERE job_id = $1 AND forgiven)
-        """,
-        *attempt,
-        alone,
-        once,
-        EXCLUSIVE_MARGIN_S,
-    )
+    query = "SELECT * FROM towline.begin_attempt($1, $2, $3, $4)"
+    margin_s = EXCLUSIVE_MARGIN_S if once else None
+    row = await db.functions.fetchrow(query, *attempt, alone, margin_s)
     return StartAnswer(*row) if row else StartAnswer(held=False)
 
 

@@ -43,7 +43,7 @@ class Home:
         with _blaming_state_dir(), _locked(self._all, wait=True):
             make_folders(spool)
             for folder in self._of_the_dead():
-                if (theirs := folder / spool.name).is_dir():
+                if (theirs := folder / spool.name).is_dir() and folder.name.isdigit():
                     for file in theirs.iterdir():
                         file.rename(spool / file.name)
                     sync(spool)

@@ -252,7 +252,7 @@ class Slots:
                 while slot.task.cancelling():  # The next job starts with a clean slate.
                     slot.task.uncancel()
                 now = clock()
-                keep = job.once or now - slot.started >= WORTH_KEEPING_S
+                keep = now - slot.started >= WORTH_KEEPING_S
                 if keep or self._runner.scratches:
                     self._outbox.post(report, keep=keep)
                 else:

@@ -462,6 +462,27 @@ BEGIN
     END LOOP;
 END $$;
 
+CREATE FUNCTION towline.begin_attempt(
+    its_job bigint, its_token bigint, is_alone boolean, margin_s double precision
+) RETURNS TABLE (held boolean, paused boolean, retried boolean) LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
+SET plan_cache_mode = force_generic_plan
+AS $$
+BEGIN
+    IF is_alone THEN
+        UPDATE towline.running SET alone = NULL WHERE alone AND instance = (
+            SELECT instance FROM towline.running WHERE job_id = its_job AND token = its_token);
+    END IF;
+    RETURN QUERY
+    UPDATE towline.running
+    SET alone = is_alone, exclusive_until = now() + make_interval(secs => timeout_s + margin_s)
+    FROM towline.jobs WHERE id = its_job AND job_id = its_job AND token = its_token
+    RETURNING true,
+        type = 'laravel.job' AND EXISTS (
+            SELECT FROM towline.pauses p WHERE scope = 'group' AND p.name = group_name),
+        EXISTS (SELECT FROM towline.past_attempts WHERE job_id = its_job AND forgiven);
+END $$;
+
 CREATE FUNCTION towline.release(
     job_ids bigint[], tokens bigint[], how towline.outcome, reasons text[],
     disk_pause_s double precision, OUT missed integer[], OUT ready_types text[],
