@@ -10,6 +10,7 @@ import asyncpg
 import msgspec
 from msgspec import Raw
 
+from app.limits import MAX_PROGRESS_CHARACTERS, excerpt
 from app.protocol import AttemptId, ClaimedJob
 from app.queue.database import Connection, Database
 from app.wire import MAX_PRIORITY, JobFiles, Progress
@@ -165,6 +166,8 @@ async def lock(transaction: Connection, attempt: AttemptId) -> bool:
 
 
 async def record_progress(db: Database, updates: Mapping[AttemptId, Progress]) -> None:
+    for progress in updates.values():
+        progress.message = progress.message and excerpt(progress.message, MAX_PROGRESS_CHARACTERS)
     await db.queries.execute(
         """
         UPDATE towline.running r SET progress = free.progress FROM (

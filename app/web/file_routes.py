@@ -20,8 +20,8 @@ from app.web.downloads import send_file
 from app.web.gate import Route, TokenKind
 from app.web.http import ApiError, Shape, answer, body_chunks, invalid, read_text
 from app.web.job_files import file_id_of
+from app.web.single_job_routes import attempt_id, held_again, superseded
 from app.web.uploads import Uploads
-from app.web.worker_routes import attempt_id, held_again, superseded
 from app.wire import FILE_ROLE, Checksum, File, FileName, JobFiles, NewUpload, Sha256
 
 _Locate = Callable[[web.Request], Awaitable[tuple[Place, str | None]]]

@@ -34,6 +34,7 @@ from app.web.outcomes import Outcomes
 from app.web.overview import Overview
 from app.web.producer_routes import ProducerRoutes
 from app.web.retention import Retention
+from app.web.single_job_routes import SingleJobRoutes
 from app.web.uploads import Uploads
 from app.web.worker_routes import WorkerRoutes
 from app.wire import LARAVEL_JOB
@@ -70,13 +71,15 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
         chores = Chores(db, claims, outcomes, Retention(db, store, settings), hub, hints, lease_s)
         intake, overview = Intake(db, claims, hints), Overview(db, registry, hub, lease_s)
         checks = FileChecks(db, store, settings.storage_prefixes, limits)
+        for_workers = WorkerRoutes(
+            db, registry, limits, lease_s, claims, outcomes, heartbeats, hints, hub, cluster
+        )
         routes = [
             *ProducerRoutes(
                 db, registry, limits, checks, intake, endings, overview, hints
             ).routes(),
-            *WorkerRoutes(
-                db, registry, limits, lease_s, claims, outcomes, heartbeats, hints, hub, cluster
-            ).routes(),
+            *for_workers.routes(),
+            *SingleJobRoutes(db, registry, limits, outcomes, for_workers.take).routes(),
             *FileRoutes(db, store, Uploads(db, store, limits)).routes(),
             *HubRoute(db, settings, hints).routes(),
             *EnvRoutes(db, hints, traffic).routes(),

@@ -2,7 +2,7 @@
 
 import contextlib
 import uuid
-from collections.abc import AsyncIterable, AsyncIterator, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterator
 
 from app.keys import our_key
 from app.limits import Limits
@@ -36,19 +36,13 @@ class Uploads:
         sha256: str | None,
     ) -> File:
         """`size` and `sha256` are what the sender announced, if anything."""
-
-        async def within_limit() -> AsyncIterator[bytes]:
-            seen = 0
-            async for chunk in chunks:
-                self._limits.check_file(seen := seen + len(chunk))
-                yield chunk
-
+        chunks = _counted(chunks, self._limits.check_file)
         self._limits.check_file(size or 0)
         file = await self._replace(place, save_to, name, None)
         try:
             at_most = self._limits.file_bytes if size is None else size
             with _still_there():
-                digest = await self._store.write(staged(file), within_limit(), at_most)
+                digest = await self._store.write(staged(file), chunks, at_most)
             if sha256 not in (None, digest.sha256):
                 raise _damaged()
             return await self._seal(file, *digest)
@@ -73,8 +67,15 @@ class Uploads:
         self, place: Place, number: int, sha256: str, size: int | None, chunks: AsyncIterable[bytes]
     ) -> None:
         file, part = await self._part(place, number, sha256)
-        if size != len(part.span):
-            raise invalid(f"part {number} must have a Content-Length of {len(part.span)}")
+        wrong_size = invalid(f"part {number} must have {len(part.span)} bytes")
+        if size not in (None, len(part.span)):  # A proxy may send it on without a length.
+            raise wrong_size
+
+        def check(seen: int) -> None:
+            if seen > len(part.span):
+                raise wrong_size
+
+        chunks = _counted(chunks, check)
         try:
             with _still_there():
                 await self._store.write_part(staged(file), part, chunks)
@@ -144,6 +145,15 @@ class Uploads:
             await files.mark_published(self._db, {file.id: None})
             await self._store.tidy(staged(file))
         return file.shown()
+
+
+async def _counted(
+    chunks: AsyncIterable[bytes], check: Callable[[int], None]
+) -> AsyncIterator[bytes]:
+    seen = 0
+    async for chunk in chunks:
+        check(seen := seen + len(chunk))
+        yield chunk
 
 
 @contextlib.contextmanager

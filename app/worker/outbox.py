@@ -13,21 +13,18 @@ from typing import Any
 from app.disk import NO_ROOM
 from app.jobs.runner import DISK_FULL, Runner
 from app.jobs.scratch import Scratch
-from app.protocol import AttemptId, Report, attempt_path
+from app.protocol import AttemptId, Report
 from app.streams import in_thread
-from app.tasks import each, reconnect_delays
-from app.transfer import Transfer
 from app.transport import Refused, Transport
-from app.wire import Progress
-from app.worker.link import Link, LinkDown
+from app.worker.link import Link
+from app.worker.outputs import Storing
 from app.worker.reporter import Reporter
 from app.worker.spool import Parcel, Spool
-from app.worker.transfers import FILES_AT_ONCE, cause, telling
+from app.worker.transfers import cause
 
 log = logging.getLogger("towline.worker")
 WORTH_KEEPING_S = 1  # Quicker work goes to disk only once its delivery is in trouble.
 _LOOK_EVERY_S = 0.25
-_FINAL_CODES = ("too_large", "invalid")  # The web's own word on an output.
 
 
 class Outbox:
@@ -38,9 +35,7 @@ class Outbox:
         self._changed = changed
         self.reporter = Reporter(link, runner.progress, on_sent=self._sent)
         self._on_their_way: dict[AttemptId, asyncio.Task[None]] = {}  # Not yet with the reporter.
-        self._uploading: dict[AttemptId, tuple[Parcel, asyncio.Task[None]]] = {}
-        self._troubled: set[AttemptId] = set()
-        self._transfers: dict[AttemptId, list[Transfer]] = {}
+        self._uploading: dict[AttemptId, Storing] = {}
         self._unwanted: set[AttemptId] = set()
         self._clearing: set[asyncio.Future[None]] = set()
         self._cannot_save = False
@@ -52,7 +47,8 @@ class Outbox:
     @property
     def is_moving(self) -> bool:
         """Whether anything is on its way that has met no trouble."""
-        going = self.reporter.is_sending or not self._troubled.issuperset(self._on_their_way)
+        troubled = sum(one.had_trouble for one in self._uploading.values())
+        going = self.reporter.is_sending or len(self._on_their_way) > troubled
         return going and not self._link.is_down
 
     @property
@@ -89,7 +85,7 @@ class Outbox:
         for attempt in self._on_their_way.keys() & superseded:
             self._unwanted.add(attempt)
             if attempt in self._uploading:
-                self._uploading[attempt][1].cancel()
+                self._uploading[attempt].task.cancel()
 
     async def save_forever(self) -> None:
         """Saves the reports that have been waiting since the last look."""
@@ -101,10 +97,9 @@ class Outbox:
             earlier = set(unsent)
             stalled_at = time.monotonic() - 2 * _LOOK_EVERY_S
             stalled = [
-                parcel
-                for attempt, (parcel, _) in self._uploading.items()
-                if attempt in self._troubled
-                or all(one.moved_at < stalled_at for one in self._transfers.get(attempt, ()))
+                one.parcel
+                for one in self._uploading.values()
+                if one.had_trouble or not one.has_moved_since(stalled_at)
             ]
             await self._save([*(Parcel(report, {}) for report in stuck), *stalled])
 
@@ -112,7 +107,7 @@ class Outbox:
         """Whatever is undelivered stays in the spool."""
         while len(self._on_their_way) > len(self._uploading):
             await asyncio.sleep(0.01)
-        parcels = [parcel for parcel, _ in self._uploading.values()]
+        parcels = [one.parcel for one in self._uploading.values()]
         for task in (tasks := list(self._on_their_way.values())):
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -146,10 +141,10 @@ class Outbox:
         if keep:
             await self._save([parcel])
         if parcel.outputs and report.outcome == "done" and attempt not in self._unwanted:
-            upload = asyncio.create_task(self._upload(parcel), name="upload")
-            self._uploading[attempt] = parcel, upload
+            storing = Storing(parcel, self._transport, self.reporter, self._runner.progress)
+            self._uploading[attempt] = storing
             try:
-                await upload
+                await storing.task
             except asyncio.CancelledError:
                 if self._on_their_way[attempt].cancelling():
                     raise
@@ -157,12 +152,10 @@ class Outbox:
                 report = _setback(attempt, error)
             finally:
                 del self._uploading[attempt]
-                self._transfers.pop(attempt, None)
         if attempt in self._unwanted:
             report = Report(*attempt, "interrupted")
         del self._on_their_way[attempt]
         self._unwanted.discard(attempt)
-        self._troubled.discard(attempt)
         if report.publish:
             self._sent([report])
         else:
@@ -180,50 +173,6 @@ class Outbox:
                     log.warning("results are only in memory, as the spool refuses them: %s", error)
                 self._cannot_save = True
             self._changed.set()  # They may have been settled meanwhile, which frees the spool.
-
-    async def _upload(self, parcel: Parcel) -> None:
-        attempt, board = parcel.attempt, self._runner.progress
-
-        async def one(role: str) -> None:
-            output, path = parcel.outputs[role], f"/worker/{attempt_path(*attempt)}/uploads/{role}"
-            tell = telling(board, attempt, f"storing {role}")
-
-            def on_trouble(error: Exception) -> None:
-                self._troubled.add(attempt)
-                tell(error)
-
-            for delay_s in reconnect_delays(30):
-                try:
-                    with output.path.open("rb") as file:
-                        transfer = Transfer(self._transport, float("inf"), on_trouble)
-                        self._transfers.setdefault(attempt, []).append(transfer)
-                        await transfer.upload(path, file, output.name, direct=True)
-                    return
-                except Refused as error:
-                    # Only a heartbeat's answer says for sure that the attempt cannot win.
-                    if error.code in _FINAL_CODES:
-                        raise
-                    on_trouble(error)
-                await asyncio.sleep(delay_s)
-
-        board.say(attempt, Progress(1, "storing its outputs"))
-        await each(parcel.outputs, one, FILES_AT_ONCE)
-        if parcel.report.publish:
-            await self._publish(parcel)
-
-    async def _publish(self, parcel: Parcel) -> None:
-        """The report goes by itself, since the web's answer waits for the store."""
-        tell = telling(self._runner.progress, parcel.attempt, "saving its outputs to their keys")
-        for delay_s in reconnect_delays(10):
-            try:
-                await self.reporter.send([parcel.report])
-                return
-            except LinkDown as error:
-                if error.refusal and error.refusal.code in _FINAL_CODES:
-                    raise error.refusal from None
-                self._troubled.add(parcel.attempt)
-                tell(error.refusal or error)
-            await asyncio.sleep(delay_s)
 
 
 def _setback(attempt: AttemptId, error: Exception) -> Report:

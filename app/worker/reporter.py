@@ -20,7 +20,7 @@ ANSWER_WITHIN_S = 40  # Longer than the web waits for its database.
 BATCH_BYTES = MIB // 2  # Under nginx's default limit for a body.
 MAX_UNSENT_BYTES = 64 * MIB
 _REPORT_BYTES = 64
-_NEVER_ACCEPTABLE = ("bad_json", "invalid", "too_deep", "too_large")
+NEVER_ACCEPTABLE = ("bad_json", "invalid", "too_deep", "too_large")  # By the web's own word.
 
 
 def _size(report: Report) -> int:
@@ -119,7 +119,7 @@ class Reporter:
 
     def _set_aside(self, report: Report, refusal: Refused) -> None:
         attempt = report.job_id, report.token
-        if refusal.code in _NEVER_ACCEPTABLE and report.outcome == "done":
+        if refusal.code in NEVER_ACCEPTABLE and report.outcome == "done":
             error = f"the web cannot take its result: {refusal.message}"
             self.add(Report(*attempt, "failed", error=error, fatal=True))
             return

@@ -227,7 +227,12 @@ async def test_an_upload_in_parts_says_how_far_it_has_come(start_web, disk):
     async with start_web(**disk.settings) as web:
         assert (await web.post(finish)).json["error"]["code"] == "no_upload"
         assert (await web.post(path, new)).json["part_bytes"] == 8 * MIB
-        assert (await web.put(f"{path}/parts/2?sha256={sha256(last)}", last)).status == 200
+        assert (
+            await web.put(f"{path}/parts/2?sha256={sha256(last)}", last, chunked=True)
+        ).status == 200
+        assert (
+            await web.put(f"{path}/parts/2?sha256={sha256(last)}", first, chunked=True)
+        ).status == 422
         assert (await web.put(f"{path}/parts/3?sha256={sha256(last)}", last)).status == 422
         assert (await web.put(f"{path}/parts/1?sha256={sha256(last)}", last)).status == 422
         assert (await web.put(f"{path}/parts/1?sha256={sha256(last)}", first)).status == 400

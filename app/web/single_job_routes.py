@@ -1,0 +1,159 @@
+"""The routes for workers in other languages: adapters over the batch protocol."""
+
+import re
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Annotated
+
+from aiohttp import web
+from msgspec import Meta, Raw, Struct
+
+from app import protocol
+from app.jobs.registry import Registry
+from app.limits import Limits
+from app.protocol import (
+    NULL,
+    AttemptId,
+    ClaimedJob,
+    Report,
+    Wait,
+)
+from app.queue import attempts, files, losses
+from app.queue.attempts import Claim, Held
+from app.queue.database import Database
+from app.web.gate import Route
+from app.web.heartbeats import instance_for_name
+from app.web.http import ENVELOPE_BYTES, ApiError, Shape, answer, read_text
+from app.web.new_jobs import unknown_type
+from app.web.outcomes import Outcomes
+from app.wire import JobFiles, Name, Progress
+
+SINGLE_JOB_GRACE_S = 60
+_ATTEMPT_ID = re.compile(r"([0-9]{1,18})-([0-7][0-9a-f]{15})")
+_Names = Annotated[list[Name] | None, Meta(description='a list of names such as ["a", "b"]')]
+
+
+class _SingleClaim(Struct, forbid_unknown_fields=True):
+    worker: Name
+    types: _Names = None
+    queues: _Names = None
+    wait: Wait | None = None
+
+
+class _Result(Struct, forbid_unknown_fields=True):
+    result: Raw = NULL
+
+
+class _Failure(Struct, forbid_unknown_fields=True):
+    error: Annotated[str | None, Meta(description="a text")] = None
+    fatal: Annotated[bool, Meta(description="true or false")] = False
+
+
+_SINGLE_CLAIM, _RESULT, _FAILURE = Shape(_SingleClaim), Shape(_Result), Shape(_Failure)
+_PROGRESS = Shape(Progress)
+
+
+@dataclass
+class SingleJobRoutes:
+    db: Database
+    registry: Registry
+    limits: Limits
+    outcomes: Outcomes
+    take: Callable[[web.Request, Claim, float], Awaitable[list[ClaimedJob]]]
+
+    def routes(self) -> list[Route]:
+        handlers = {
+            "/worker/claim": self.claim_one,
+            "/worker/{id}/result": self.report_result,
+            "/worker/{id}/fail": self.report_failure,
+            "/worker/{id}/progress": self.progress_one,
+        }
+        return [Route("POST", path, call, ("WORKER_TOKEN",)) for path, call in handlers.items()]
+
+    async def claim_one(self, request: web.Request) -> web.Response:
+        ask = _SINGLE_CLAIM.of_json(await read_text(request))
+        for name in ask.types or ():
+            if name not in self.registry or self.registry[name].internal:
+                raise unknown_type("types:", name, self.registry)
+        types = ask.types
+        if types is None:
+            types = [name for name, job_type in self.registry.items() if job_type.handler is None]
+        claim = Claim(
+            ask.worker,
+            instance_for_name(ask.worker),
+            number=0,
+            costs=dict.fromkeys(types, 1),
+            queues=ask.queues,
+            budget=1,
+            max_jobs=1,
+            grace_s=SINGLE_JOB_GRACE_S,
+        )
+        jobs = await self.take(request, claim, ask.wait or 0)
+        if jobs and jobs[0].once:
+            await losses.begin(self.db, (jobs[0].job_id, jobs[0].token), alone=False, once=True)
+        return answer({"job": _single_job(jobs[0]) if jobs else None})
+
+    async def report_result(self, request: web.Request) -> web.Response:
+        result = _RESULT.of_json(await self._read_report(request)).result
+        self.limits.check(result, "result")
+        report = Report(*attempt_id(request), "done", result)
+        if job := await held_again(self.db, attempt_id(request)):
+            await self._check_outputs(attempt_id(request), job)
+            report.publish = bool(job.files.save_to)
+        return await self._report_one(report)
+
+    async def report_failure(self, request: web.Request) -> web.Response:
+        failure = _FAILURE.of_json(await self._read_report(request))
+        return await self._report_one(
+            Report(*attempt_id(request), "failed", error=failure.error, fatal=failure.fatal)
+        )
+
+    async def progress_one(self, request: web.Request) -> web.Response:
+        progress = _PROGRESS.of_json(await read_text(request))
+        if not await attempts.held(self.db, attempt_id(request)):
+            raise superseded()
+        await attempts.record_progress(self.db, {attempt_id(request): progress})
+        return answer({"ok": True})
+
+    async def _check_outputs(self, attempt: AttemptId, job: Held) -> None:
+        job_type = self.registry.get(job.type)
+        if wanted := {*job.files.save_to, *(job_type.options.outputs if job_type else ())}:
+            sent = await files.outputs(self.db, attempt)
+            if missing := wanted - {role for role, file in sent.items() if file.is_complete}:
+                message = f'the output "{min(missing)}" is not stored; PUT it, or report a failure'
+                raise ApiError(422, "output_missing", message)
+
+    async def _read_report(self, request: web.Request) -> str:
+        max_bytes = self.limits.payload_bytes + ENVELOPE_BYTES
+        return await read_text(request, max_bytes, "MAX_PAYLOAD_BYTES")
+
+    async def _report_one(self, report: Report) -> web.Response:
+        if await self.outcomes.record([report]):
+            raise superseded()
+        return answer({"ok": True})
+
+
+async def held_again(db: Database, attempt: AttemptId) -> Held | None:
+    """The attempt's job, which it gets back if it was lost and nobody has run it since."""
+    if not (job := await attempts.held(db, attempt)) and await losses.give_back(db, [attempt]):
+        return await attempts.held(db, attempt)
+    return job
+
+
+def superseded() -> ApiError:
+    message = "this claim no longer holds its job, so nothing was done; claim the next"
+    return ApiError(409, "superseded", message)
+
+
+def _single_job(job: ClaimedJob) -> dict[str, object]:
+    fields = ("job_id", "type", "attempt", "timeout", "queue", "group", "payload")
+    shown = {name: getattr(job, name) for name in fields}
+    given = job.files or JobFiles()
+    shown |= {"files": given.inputs, "save_to": given.save_to}
+    return {"id": protocol.attempt_path(job.job_id, job.token), **shown}
+
+
+def attempt_id(request: web.Request) -> tuple[int, int]:
+    if match := _ATTEMPT_ID.fullmatch(request.match_info["id"]):
+        return int(match[1]), int(match[2], 16)
+    raise ApiError(404, "not_found", "this is not a claim's id; use the claim's `id`, not `job_id`")
