@@ -274,7 +274,9 @@ CREATE INDEX hub_jobs_slug ON towline.hub_jobs (slug);
 
 CREATE TABLE towline.hub_environments (
     slug text COLLATE "C" PRIMARY KEY,
-    since timestamptz NOT NULL DEFAULT now() -- Its first job, or its last resume.
+    since timestamptz NOT NULL DEFAULT now(), -- Its first job, or its last resume or drop.
+    dropped_at timestamptz NOT NULL DEFAULT '-infinity',
+    in_use boolean NOT NULL DEFAULT true
 );
 
 -- With a remote hub, each app that a host has announced.
@@ -284,6 +286,7 @@ CREATE TABLE towline.hub_apps (
     worker text NOT NULL,
     checked_at timestamptz NOT NULL DEFAULT now(),
     missing_since timestamptz,
+    present_since timestamptz NOT NULL DEFAULT now(),
     PRIMARY KEY (host, path)
 );
 
@@ -1126,6 +1129,7 @@ BEGIN
         UPDATE towline.hub_jobs SET key = NULL WHERE job_id = first.job_id;
     END IF;
     INSERT INTO towline.hub_environments VALUES (app_slug) ON CONFLICT DO NOTHING;
+    UPDATE towline.hub_environments SET in_use = true WHERE slug = app_slug AND NOT in_use;
     INSERT INTO towline.hub_jobs
     SELECT ids[1], now(), delay, post_key, app_slug, app_path, backoff FROM towline.enqueue(
         '{laravel.job}', ARRAY[queue], '{5}', ARRAY[tries], ARRAY[timeout_s], ARRAY[app_slug], NULL,

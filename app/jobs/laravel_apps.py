@@ -11,6 +11,7 @@ from app.settings import DOTENV_NAMES, SETTING_NAMES
 
 _OUR_FOLDER = Path(__file__).resolve().parents[2]
 _SEARCH_DEPTH = 5
+_POSTGRES_SECRETS = ("PGPASSWORD", "PGPASSFILE")  # DATABASE_URL may rely on them.
 _DOTENV_NAME = re.compile(r"""^[ \t]*(?:export[ \t]+)?["']?([\w.]+)["']?[ \t]*(?:=|$)""", re.M)
 _VERSION = re.compile(r"(<=|<|!=|<>)?\s*v?(?<![\d.])(\d+\.\d+)(?:\.(\d+))?")
 
@@ -105,7 +106,7 @@ def child_environment(app: str) -> dict[str, str]:
         theirs = Path(app, ".env").read_text(encoding="utf-8-sig", errors="replace")
     except OSError:
         theirs = ""
-    withheld = {*_DOTENV_NAME.findall(theirs), *DOTENV_NAMES, *SETTING_NAMES}
+    withheld = {*_DOTENV_NAME.findall(theirs), *DOTENV_NAMES, *SETTING_NAMES, *_POSTGRES_SECRETS}
     return {
         name: value
         for name, value in os.environ.items()

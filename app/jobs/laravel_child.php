@@ -5,8 +5,8 @@
 
 (static function () {
     $run = json_decode(fgets(STDIN), true);
-    $arguments = ['artisan', 'queue-consumer:run', '--payload='.base64_encode(stream_get_contents(STDIN)),
-        '--queue='.$run['queue']];
+    $payload = stream_get_contents(STDIN);
+    $arguments = ['artisan', 'queue-consumer:run', '--payload='.base64_encode($payload), '--queue='.$run['queue']];
     if ($run['last']) {
         $arguments[] = '--last-attempt';
     }
@@ -15,6 +15,7 @@
     $_SERVER['PHP_SELF'] = $_SERVER['SCRIPT_NAME'] = $_SERVER['SCRIPT_FILENAME'] = 'artisan';
 
     $job = null;
+    $hasThrown = false;
     $pid = getmypid();
     register_shutdown_function(static function () use (&$job, $run, $pid) {
         if ($job && getmypid() === $pid) {
@@ -23,32 +24,40 @@
         }
     });
 
-    $giveUp = static function ($why) use (&$job) {
-        $job->fail(new Illuminate\Queue\MaxAttemptsExceededException($job->resolveName()." $why"));
+    // Later versions have a class for timeouts, and roll back an open transaction only for that.
+    $giveUp = static function ($class, $why) use (&$job) {
+        $job->fail(method_exists($class = "Illuminate\Queue\\$class", 'forJob')
+            ? $class::forJob($job)
+            : new Illuminate\Queue\MaxAttemptsExceededException($job->resolveName()." $why"));
         exit(1);
     };
-    $startedAt = microtime(true);
-    $begin = static function ($event) use (&$job, $run, $giveUp, $startedAt) {
-        if ($job) {
-            return; // One that this job runs in its own process.
+    $begin = static function ($event) use (&$job, $run, $payload, $giveUp) {
+        if ($job || $event->job->getRawBody() !== $payload) {
+            return; // One that the app runs in its own process.
         }
         $job = $event->job;
         if ($run['expired']) {
-            $giveUp('has been attempted too many times.');
+            $giveUp('MaxAttemptsExceededException', 'has been attempted too many times.');
         }
         if ($run['fail_on_timeout'] && function_exists('pcntl_async_signals')) {
             pcntl_async_signals(true);
-            pcntl_signal(SIGTERM, static function () use ($run, $giveUp, $startedAt) {
-                if (microtime(true) - $startedAt > $run['timeout'] - 0.5) { // Otherwise a cancel.
-                    $giveUp('has timed out.');
+            pcntl_signal(SIGTERM, static function () use ($run, $giveUp) {
+                if (microtime(true) >= $run['timeout_at']) { // Otherwise a cancel.
+                    $giveUp('TimeoutExceededException', 'has timed out.');
                 }
                 exit(143);
             }, false);
         }
     };
-    $threw = static function ($event) use (&$job, $run) {
+    $threw = static function ($event) use (&$job, &$hasThrown, $run) {
+        $hasThrown = $hasThrown || $event->job === $job;
         if ($event->job === $job && !$run['last'] && $run['until'] && time() >= $run['until']) {
             $job->fail($event->exception);
+        }
+    };
+    $failed = static function ($event) use (&$job, &$hasThrown) {
+        if ($event->job === $job && !$hasThrown) { // Nothing else would print the reason.
+            file_put_contents('php://stderr', get_class($event->exception).": {$event->exception->getMessage()}\n");
         }
     };
 
@@ -64,11 +73,12 @@
     if ($run['expired'] && (!$inFront || class_exists($beginning, false))) {
         exit(1); // It could not be kept from running.
     }
-    spl_autoload_register(static function ($class) use ($beginning, $begin, $threw) {
+    spl_autoload_register(static function ($class) use ($beginning, $begin, $threw, $failed) {
         if ($class === $beginning) {
             $events = Illuminate\Container\Container::getInstance()->make('events');
             $events->listen($beginning, $begin);
             $events->listen('Illuminate\Queue\Events\JobExceptionOccurred', $threw);
+            $events->listen('Illuminate\Queue\Events\JobFailed', $failed);
         }
     }, true, true);
 })();

@@ -19,6 +19,7 @@ from app.settings import WorkerSettings
 from app.wire import LARAVEL_JOB
 
 _CHILD = str(Path(__file__).with_name("laravel_child.php"))
+_LEFT_OUT, _RECOGNISABLE = "[payload]", 200
 _OUTDATED = 'The"--queue"optiondoesnotexist.'  # Without spaces, since a narrow terminal wraps it.
 
 
@@ -50,8 +51,15 @@ async def _run(ctx: Context, stored: Raw) -> None:
     if expired and ctx._start.retried:  # Whoever retried it by hand wants it to run.
         last, expired = True, False
     mark = f"towline-{os.urandom(8).hex()}:"
-    run = {"queue": job.queue, "last": last, "until": until, "expired": expired, "mark": mark}
-    run |= {"timeout": ctx._job.timeout, "fail_on_timeout": last or job.fail_on_timeout}
+    run: dict[str, object] = {
+        "queue": job.queue,
+        "last": last,
+        "until": until,
+        "expired": expired,
+        "mark": mark,
+    }
+    run["timeout_at"] = time.time() + ctx._job.timeout - 0.05
+    run["fail_on_timeout"] = last or job.fail_on_timeout
     done = await _start_child(ctx, job, app, php, msgspec.json.encode(run))
 
     told = re.search(rf"{mark}(\w+)\n", done.stderr)
@@ -99,8 +107,18 @@ async def _start_child(ctx: Context, job: LaravelJob, app: str, php: str, run: b
 
 def _without_payload(output: str, payload: str) -> str:
     for form in (payload, base64.b64encode(payload.encode()).decode()) if len(payload) > 20 else ():
-        output = output.replace(form, "[payload]")
+        output = output.replace(form, _LEFT_OUT)
+        # Long output has lost its middle, so only the payload's ends may be there.
+        output = _without_start(_without_start(output, form)[::-1], form[::-1], _LEFT_OUT[::-1])[
+            ::-1
+        ]
     return output
+
+
+def _without_start(output: str, form: str, mark: str = _LEFT_OUT) -> str:
+    before, start, after = output.partition(form[:_RECOGNISABLE])
+    shared = os.path.commonprefix([start + after, form])  # noqa: RUF071 (these are not paths)
+    return before + mark + (start + after)[len(shared) :] if start else output
 
 
 def _why_not_here(settings: WorkerSettings) -> str | None:

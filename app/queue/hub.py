@@ -54,35 +54,39 @@ async def backoffs(db: Database, job_ids: Collection[int]) -> dict[int, list[int
 
 
 _UNFINISHED = f"""
-    SELECT job_id, 'due' FROM towline.ready
+    SELECT job_id, 'due' AS state, NULL::timestamptz AS due_at FROM towline.ready
     WHERE type = '{LARAVEL_JOB}' AND ($1::text IS NULL OR seat = towline.seat($1))
-    UNION ALL SELECT job_id, CASE WHEN due_at <= now() THEN 'due' ELSE 'delayed' END
-    FROM towline.scheduled
-    UNION ALL SELECT job_id, 'running' FROM towline.running
+    UNION ALL SELECT job_id, 'due', due_at FROM towline.scheduled
+    UNION ALL SELECT job_id, 'running', NULL FROM towline.running
 """
 
 
-async def environments(db: Database, slug: str | None = None) -> list[Environment]:
-    """A cancelled job counts as running until its child is known to have stopped."""
+async def environments(db: Database, slug: str | None, soon_s: float) -> list[Environment]:
+    """A cancelled job counts as running until it has stopped. One due in `soon_s` is due."""
     rows = await db.scans.fetch(
         f"""
-        WITH counted AS (
-            SELECT slug, state, count(*) AS jobs FROM (
-                {_UNFINISHED}
-                UNION ALL SELECT job_id, 'running' FROM towline.stopping WHERE until > now()
-            ) states (job_id, state) JOIN towline.hub_jobs USING (job_id)
-            WHERE $1 IS NULL OR slug = $1 GROUP BY slug, state
+        WITH states AS (
+            SELECT job_id, CASE WHEN due_at > now() + make_interval(secs => $2) THEN 'delayed'
+                                ELSE state END AS state
+            FROM ({_UNFINISHED}) live
+            UNION ALL SELECT job_id, 'stopping' FROM towline.stopping WHERE until > now()
+            UNION ALL SELECT job_id, 'failed'
+            FROM towline.finished JOIN towline.hub_jobs USING (job_id)
+            JOIN towline.hub_environments USING (slug)
+            WHERE status = 'failed' AND finished_at > since AND ($1 IS NULL OR slug = $1)
         )
         SELECT slug, EXISTS (SELECT FROM towline.pauses WHERE scope = 'group' AND name = slug),
-               coalesce(sum(jobs) FILTER (WHERE state = 'due'), 0)::bigint,
-               coalesce(sum(jobs) FILTER (WHERE state = 'delayed'), 0)::bigint,
-               coalesce(sum(jobs) FILTER (WHERE state = 'running'), 0)::bigint,
-               (SELECT count(*) FROM towline.finished JOIN towline.hub_jobs h USING (job_id)
-                WHERE status = 'failed' AND h.slug = e.slug AND finished_at > e.since)
-        FROM towline.hub_environments e LEFT JOIN counted USING (slug)
-        WHERE $1 IS NULL OR slug = $1 GROUP BY e.slug ORDER BY slug
+               count(*) FILTER (WHERE state = 'due'), count(*) FILTER (WHERE state = 'delayed'),
+               count(*) FILTER (
+                   WHERE state = 'running' OR state = 'stopping' AND received_at > dropped_at),
+               count(*) FILTER (WHERE state = 'failed')
+        FROM towline.hub_environments e
+        LEFT JOIN (states JOIN towline.hub_jobs USING (job_id)) USING (slug)
+        WHERE $1 IS NULL OR slug = $1 GROUP BY e.slug
+        HAVING e.in_use OR bool_or(state <> 'stopping') ORDER BY slug
         """,
         slug,
+        soon_s,
     )
     return [Environment(*row) for row in rows]
 
@@ -91,8 +95,8 @@ async def note_environment(db: Database, slug: str, *, afresh: bool) -> None:
     """With `afresh`, its earlier failures no longer count."""
     await db.queries.execute(
         """
-        INSERT INTO towline.hub_environments VALUES ($1)
-        ON CONFLICT (slug) DO UPDATE SET since = now() WHERE $2
+        INSERT INTO towline.hub_environments AS e VALUES ($1) ON CONFLICT (slug)
+        DO UPDATE SET in_use = true, since = CASE WHEN $2 THEN now() ELSE e.since END
         """,
         slug,
         afresh,
@@ -103,7 +107,8 @@ async def forget_environment(db: Database, slug: str) -> None:
     await db.scans.execute(
         """
         WITH posts AS (UPDATE towline.hub_jobs SET key = NULL WHERE slug = $1 AND key IS NOT NULL)
-        DELETE FROM towline.hub_environments WHERE slug = $1
+        UPDATE towline.hub_environments SET since = now(), dropped_at = now(), in_use = false
+        WHERE slug = $1
         """,
         slug,
     )
@@ -135,8 +140,9 @@ async def record_apps(db: Database, apps: AppList, lease_s: float) -> None:
                 THEN coalesce(missing_since, now()) ELSE now() END
             WHERE host = $2 AND path <> ALL ($4)
         )
-        INSERT INTO towline.hub_apps SELECT DISTINCT $2, path, $3 FROM unnest($4::text[]) path
-        ON CONFLICT (host, path) DO UPDATE SET checked_at = now(), missing_since = NULL
+        INSERT INTO towline.hub_apps AS a SELECT DISTINCT $2, path, $3 FROM unnest($4::text[]) path
+        ON CONFLICT (host, path) DO UPDATE SET checked_at = now(), missing_since = NULL,
+            present_since = CASE WHEN a.missing_since IS NULL THEN a.present_since ELSE now() END
         """,
         apps.instance,
         apps.host,
@@ -151,15 +157,19 @@ async def cancel_for_vanished_apps(db: Database, after_s: float, why: str, limit
     cancelled: int = await db.scans.fetchval(
         f"""
         WITH vanished AS (
-            SELECT path, min(checked_at) - make_interval(secs => $2) AS posted_before
+            SELECT path, min(checked_at) - make_interval(secs => $2) AS posted_before,
+                   max(present_since) AS present_since
             FROM towline.hub_apps GROUP BY path
             HAVING bool_and(
                 coalesce(checked_at - missing_since >= make_interval(secs => $2), false))
         )
         SELECT count(*) FROM (
-            SELECT job_id, slug FROM ({_UNFINISHED}) live (job_id, state)
+            SELECT job_id, slug FROM ({_UNFINISHED}) live
             JOIN towline.hub_jobs USING (job_id) JOIN vanished USING (path)
-            WHERE state <> 'running' AND received_at < posted_before ORDER BY job_id LIMIT $4
+            JOIN towline.hub_environments USING (slug)
+            -- After a drop the slug may be another host's, which has not been heard from yet.
+            WHERE state <> 'running' AND received_at < posted_before AND present_since > dropped_at
+            ORDER BY job_id LIMIT $4
         ) doomed, towline.cancel(job_id, slug || $3)
         """,
         None,

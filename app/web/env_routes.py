@@ -14,6 +14,7 @@ from app.queue.database import Database
 from app.web.gate import Route, TokenKind, Traffic
 from app.web.hints import Hints
 from app.web.http import ApiError, Shape, answer, invalid
+from app.web.hub import Hub
 from app.wire import Environment, Name
 
 _LOOK_EVERY_S = 0.1
@@ -33,6 +34,7 @@ _PATIENCE = Shape(_Patience)
 @dataclass
 class EnvRoutes:
     db: Database
+    decisions: Hub
     hints: Hints
     traffic: Traffic
 
@@ -51,7 +53,7 @@ class EnvRoutes:
         return [Route(method, f"/v1/envs{end}", call, tokens) for method, end, call in table]
 
     async def list_all(self, request: web.Request) -> web.Response:
-        return answer({"envs": await hub.environments(self.db)})
+        return answer({"envs": await self.decisions.environments()})
 
     async def show(self, request: web.Request) -> web.Response:
         return answer(await self._now(_slug(request)))
@@ -104,7 +106,7 @@ class EnvRoutes:
         return count
 
     async def _now(self, slug: str) -> Environment:
-        found = await hub.environments(self.db, slug)
+        found = await self.decisions.environments(slug)
         return found[0] if found else Environment(slug, False, 0, 0, 0, 0)
 
     async def _until(

@@ -10,7 +10,7 @@ from app.queue.database import Database
 from app.settings import WebSettings
 from app.streams import in_thread
 from app.web.hints import Hints
-from app.wire import LARAVEL_JOB
+from app.wire import LARAVEL_JOB, Environment
 
 VANISHED_AFTER_S = 300
 BATCH = 1000
@@ -54,6 +54,10 @@ class Hub:
         """Each job's own backoff, exactly, by how many tries it has spent."""
         backoffs = await hub.backoffs(self._db, list(spent))
         return {one: waits[min(spent[one], len(waits)) - 1] for one, waits in backoffs.items()}
+
+    async def environments(self, slug: str | None = None) -> list[Environment]:
+        """A job that is being passed from host to host is not delayed."""
+        return await hub.environments(self._db, slug, _TRY_ANOTHER_HOST_S if self.is_remote else 0)
 
     async def record_apps(self, apps: AppList) -> None:
         await hub.record_apps(self._db, apps, self._settings.lease_seconds)

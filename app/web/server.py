@@ -82,7 +82,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             *SingleJobRoutes(db, registry, limits, outcomes, for_workers.take).routes(),
             *FileRoutes(db, store, Uploads(db, store, limits)).routes(),
             *HubRoute(db, settings, hints).routes(),
-            *EnvRoutes(db, hints, traffic).routes(),
+            *EnvRoutes(db, hub, hints, traffic).routes(),
             *_health_routes(db),
         ]
 

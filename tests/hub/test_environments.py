@@ -224,3 +224,42 @@ async def test_a_job_is_cancelled_only_when_its_own_host_has_long_lacked_its_app
             await minutes_pass(1)
             job = await becomes(web.client, job.id, "cancelled")
     assert job.error == "app-1: the app no longer exists"
+
+
+async def test_after_a_drop_a_retried_job_counts_and_an_unconfirmed_stop_does_not(
+    start_web, root, monkeypatch
+):
+    monkeypatch.setattr("app.web.env_routes._STOP_WITHIN_S", 0.2)
+    ask = {"protocol": 2, "worker": "w", "instance": 1, "number": 0, "queues": None, "wait": 0}
+    app = bare_app(root / "app-1")
+    async with start_web(**hub_settings(root)) as web:
+        for _ in range(2):
+            await post(web.url, body(app))
+        claim = ask | {"costs": {"laravel.job": 1}, "budget": 1}
+        (job,) = (await web.post("/worker/claims", claim)).json
+        start = {"protocol": 2, "attempt": job[:2], "alone": False, "once": True}
+        await web.post("/worker/start", start)  # Its worker is never heard from again.
+        assert await web.client.drop_env("app-1") == 2
+        assert await web.client.envs() == []
+        await web.client.retry((await newest(web.client)).id)
+        assert await web.client.envs() == [Environment("app-1", False, 1, 0, 0, 0)]
+        assert (await web.client.hold_env("app-1", timeout=0)).running == 0
+
+
+async def test_a_reused_slug_is_not_cancelled_for_what_its_old_host_lacks(remote, root, sql):
+    app = bare_app(root / "a/app-1")
+    async with remote() as web, host(web.url, root, "a"):
+        await until(lambda: sql.fetchval("SELECT count(*) FROM towline.hub_apps"))
+        await web.client.hold_env("app-1")
+        await web.client.drop_env("app-1")
+        shutil.rmtree(app)
+        await until(lambda: sql.fetchval("SELECT missing_since FROM towline.hub_apps"))
+        await post(web.url, body(app))
+        await sql.execute(
+            """
+            UPDATE towline.hub_jobs SET received_at = now() - interval '1 hour';
+            UPDATE towline.hub_apps SET missing_since = now() - interval '1 hour'
+            """
+        )
+        await asyncio.sleep(1.2)
+        assert (await newest(web.client)).status == "queued"

@@ -107,6 +107,10 @@ async def test_long_output_is_cut_and_the_payload_is_left_out(hub):
             client, app, text="HEAD" + "ก" * 50_000 + "TAIL", steps=["print text;exit 3"]
         )
         leaky = await run(client, app, label="b", text="card 4711", steps=["print payload;exit 3"])
+        large = await run(
+            client, app, label="c", text="4711 " * 40_000, steps=["print payload;exit 3"]
+        )
+    assert large.error == "app-1: exit code 3\n[payload]\n[... truncated ...]\n[payload]"
     assert len(long.error) <= 4000 and "[... truncated ...]" in long.error
     assert long.error.startswith("app-1: exit code 3\nHEAD") and long.error.endswith("TAIL")
     assert leaky.error == "app-1: exit code 3\n[payload]"
@@ -114,8 +118,10 @@ async def test_long_output_is_cut_and_the_payload_is_left_out(hub):
 
 async def test_a_job_that_fails_itself_is_failed_and_not_retried(hub):
     async with hub() as (client, app):
-        job = await run(client, app, steps=["fail"], tries=3)
-    assert outcomes(job) == ["failed"] and "called fail()" in job.error
+        job = await run(client, app, steps=["fail card declined"], tries=3)
+    assert outcomes(job) == ["failed"] and job.error.endswith(
+        "fail()\nDomainException: card declined"
+    )
 
 
 @pytest.mark.parametrize(("fail_on_timeout", "tries"), [(False, 2), (True, 1)])
@@ -148,13 +154,17 @@ async def test_no_limit_on_tries_and_a_deadline(hub):
         assert (await ended(client)).status == "done"
 
 
-@pytest.mark.parametrize("setup", ["plain", "cached config", "no Composer", "an odd artisan"])
+@pytest.mark.parametrize(
+    "setup", ["plain", "cached config", "no Composer", "an odd artisan", "a job at boot"]
+)
 async def test_a_released_job_runs_again_after_its_delay_and_spends_no_try(hub, setup):
     async with hub() as (client, app):
         artisan = app.path / "artisan"
         if setup == "cached config":
             await app.artisan("config:cache")
             (app.path / ".env").unlink()
+        elif setup == "a job at boot":
+            (app.path / "job-at-boot").touch()
         elif setup == "no Composer":
             (app.path / "vendor/autoload.php").write_text(
                 "<?php require 'Illuminate/autoload.php'; require 'GuzzleHttp/autoload.php';"
@@ -168,7 +178,8 @@ async def test_a_released_job_runs_again_after_its_delay_and_spends_no_try(hub, 
             client, app, steps=["release 0", "release 1", "release 0", ""], queue="mail"
         )
     assert (outcomes(job), job.attempts) == (["released"] * 3 + ["done"], 1)
-    assert gaps(app.journal())[1] >= 1 and {run["queue"] for run in app.journal()} == {"mail"}
+    runs = app.journal(label="errand")
+    assert gaps(runs)[1] >= 1 and {run["queue"] for run in runs} == {"mail"}
 
 
 @pytest.mark.parametrize("cached", [False, True])
@@ -278,7 +289,7 @@ async def test_the_child_keeps_the_shells_environment_less_secrets(processes, tm
     settings = hub_settings(tmp_path / "root")
     web = await processes.web(**settings)
     shell = {"greeting": "the hub's", "exported": "1", "kept": "yes", "towline_token": "t"}
-    secrets = {"database_url": "postgres://secret", "aws_secret_access_key": "s"}
+    secrets = {"database_url": "postgres://secret", "aws_secret_access_key": "s", "pgpassword": "p"}
     await processes.worker(web.url, **settings, **shell, **secrets)
     app = LaravelApp(tmp_path / "root/app-1", web.url)
     with (app.path / ".env").open("a") as file:

@@ -53,6 +53,9 @@ class HubProvider extends \Illuminate\Support\ServiceProvider
     public function boot()
     {
         app('queue')->addConnector('hub', fn () => new HubConnector);
+        if (file_exists(base_path('job-at-boot'))) {
+            app('queue')->connection('sync')->push(Errand::of(['label' => 'boot']));
+        }
     }
 }
 

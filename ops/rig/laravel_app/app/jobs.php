@@ -46,7 +46,7 @@ class Errand implements \Illuminate\Contracts\Queue\ShouldQueue
             '' => null,
             'throw' => throw new \RuntimeException($what),
             'release' => $this->release((int) $what),
-            'fail' => $this->fail(),
+            'fail' => $this->fail(new \DomainException($what)),
             'sleep' => usleep($what * 1e6),
             'print' => print($what === 'payload' ? $this->job->getRawBody() : $this->text),
             'warn' => fwrite(STDERR, $what),
