@@ -66,7 +66,7 @@ class Outcomes:
         for report in reports:
             job_id, token, outcome = report.job_id, report.token, report.outcome
             if outcome == "done":
-                result = None if report.result is NULL else str(report.result, "utf-8")
+                result = None if report.result == NULL else str(report.result, "utf-8")
                 ending = job_id, token, outcome, result, None, None
                 (to_publish if report.publish else endings).append(ending)
             elif outcome == "failed" and not report.fatal and job_id not in delays:

@@ -124,7 +124,7 @@ class WorkerRoutes:
         max_bytes = max(self.limits.batch_bytes, self.limits.payload_bytes + ENVELOPE_BYTES)
         batch = _versioned(_REPORTS, await read_text(request, max_bytes, "MAX_BATCH_BYTES"))
         for report in batch.reports:
-            if report.result is not NULL:
+            if report.result != NULL:
                 try:
                     self.limits.check(report.result, "the result")
                 except OverLimit as error:  # That job fails; its neighbours don't.
