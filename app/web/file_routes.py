@@ -12,7 +12,7 @@ from msgspec import Struct
 from app.errors import did_you_mean
 from app.keys import our_key
 from app.protocol import AttemptId
-from app.queue import files
+from app.queue import attempts, files
 from app.queue.database import Database
 from app.queue.files import Place
 from app.storage.store import Store
@@ -133,6 +133,11 @@ class FileRoutes:
     async def _files_of(self, attempt: AttemptId) -> JobFiles:
         if job := await held_again(self.db, attempt):
             return job.files
+        if (await attempts.recorded_outcomes(self.db, [attempt])).get(attempt) in (
+            "done",
+            "failed",
+        ):
+            raise ApiError(409, "already_ended", "this claim's outcome has already been recorded")
         raise superseded()
 
 

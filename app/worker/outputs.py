@@ -76,6 +76,8 @@ class Storing:
                 return await step(on_trouble)
             except (Refused, LinkDown) as error:
                 refusal = error if isinstance(error, Refused) else error.refusal
+                if refusal and refusal.code == "already_ended":
+                    return  # An earlier worker reported it, and died before it cleared its spool.
                 if refusal and refusal.code in NEVER_ACCEPTABLE:
                     raise refusal from None
                 on_trouble(refusal or error)

@@ -49,16 +49,16 @@ async def test_a_stale_attempt_cannot_read_or_overwrite(start_web, disk):
         for _ in range(2):
             assert (await web.post(f"/worker/{winner['id']}/result", {})).status == 200
 
-        for attempt in (stale, winner):
+        for attempt, code in ((stale, "superseded"), (winner, "already_ended")):
             for method, path, body in [
                 ("GET", "files/source", None),
                 ("PUT", "files/copy", b"late"),
                 ("POST", "uploads/copy", {"name": "a", "size": 1}),
                 ("POST", f"uploads/copy/parts/1?sha256={'0' * 64}", None),
-                ("POST", "progress", {}),
             ]:
                 answer = await http(web.url, method, f"/worker/{attempt['id']}/{path}", body)
-                assert answer.json["error"]["code"] == "superseded"
+                assert answer.json["error"]["code"] == code
+            assert (await web.post(f"/worker/{attempt['id']}/progress", {})).status == 409
         token = int(stale["id"].partition("-")[2], 16)
         report = [stale["job_id"], token, "done", None, None, False, True]
         late = await web.post("/worker/reports", {"protocol": 1, "reports": [report]})

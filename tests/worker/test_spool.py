@@ -237,6 +237,25 @@ async def test_a_spool_in_format_1_is_delivered_to_its_own_web_alone(
     assert os.listdir(state_dir / "workers") == [".DS_Store"]
 
 
+async def test_an_entry_that_was_delivered_just_before_a_kill_is_cleared(
+    processes, tmp_path, state_dir
+):
+    async def lose_the_answer(path, body, forward):
+        answer = await forward()
+        return await asyncio.Event().wait() if path == "/worker/reports" else answer
+
+    web = await processes.web()
+    async with relay(web.url, lose_the_answer) as url:
+        worker = await processes.worker(url)
+        files = {"source": (await web.client.upload(b"x")).id}
+        job = await run(web.client, "file.shell", {"script": 'sleep 1; cp "$0" "$1"'}, files=files)
+        await worker.exit_code(signal.SIGKILL)
+    assert spooled(state_dir)
+    await processes.worker(web.url)
+    await until(lambda: not leftovers(state_dir))
+    assert await web.client.get(job.id) == job
+
+
 async def test_a_spool_file_that_cannot_be_read_is_kept(start_web, sql, state_dir, caplog):
     async with start_web() as web:
         spool = (
