@@ -73,7 +73,8 @@ class Storing:
         delays = reconnect_delays(30)
         while True:
             try:
-                return await step(on_trouble)
+                await step(on_trouble)
+                return
             except (Refused, LinkDown) as error:
                 refusal = error if isinstance(error, Refused) else error.refusal
                 if refusal and refusal.code == "already_ended":
