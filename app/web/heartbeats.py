@@ -43,7 +43,7 @@ class Heartbeats:
             self._hints.send("dismiss", [str(instance)])
         try:
             standing = await workers.record_heartbeat(self._db, instance, beat)
-            if beat.holdings is None or standing.stopped:
+            if beat.holdings is None or (standing.stopped and not beat.leaving):
                 return []
             if is_new := beat.holdings.next_claim == 0 and not beat.wait:
                 self._welcome(beat)
