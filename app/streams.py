@@ -53,8 +53,9 @@ class HashingWriter:
         return self._hash.hexdigest()
 
     def start_over(self) -> None:
-        self._file.seek(0)
-        self._file.truncate()
+        if self.size:  # After a truncate, ext4 writes the whole file out when it is closed.
+            self._file.seek(0)
+            self._file.truncate()
         self._hash, self.size = hashlib.sha256(), 0
 
     async def take(self, chunks: AsyncIterable[bytes]) -> None:
@@ -74,13 +75,13 @@ class HashingWriter:
             await settled(in_thread(self._write, batch))
 
     def _write(self, batch: list[bytes]) -> None:
-        data = b"".join(batch)
-        self._file.write(data)
+        for chunk in batch:
+            self._file.write(chunk)
+            self._hash.update(chunk)
+            self.size += len(chunk)
+            if self._also:
+                self._also(chunk)
         self._file.flush()
-        self._hash.update(data)
-        self.size += len(data)
-        if self._also:
-            self._also(data)
 
 
 async def read_span(file: IO[bytes], span: range) -> AsyncGenerator[bytes]:
