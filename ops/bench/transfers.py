@@ -38,6 +38,9 @@ async def in_a_bucket(dsn: str) -> Figures:
 
 async def _timed(step: Awaitable[T]) -> tuple[float, T]:
     os.sync()  # So that no step pays for writing out the one before.
+    # A virtual machine's first touch of a page is slow, and would fall on some steps only.
+    with tempfile.TemporaryFile(dir="/var/tmp") as warm:
+        warm.writelines([bytes(MIB)] * 1280)
     started = time.monotonic()
     value = await step
     return time.monotonic() - started, value
