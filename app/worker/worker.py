@@ -99,6 +99,8 @@ class Worker:
                     async with background(claims=self._claimer.claim_forever()):
                         await time_to_stop()
                     await self._wind_down()
+            elif not self._link.is_down:  # The web may have heard its first word.
+                await self._say_goodbye()
         finally:
             self._slots.stop()
             await _until(lambda: self._slots.is_empty, TERM_GRACE_S + 1)
@@ -142,9 +144,12 @@ class Worker:
         self._slots.stop()
         await _until(lambda: self._slots.is_empty, TERM_GRACE_S + 1)
         await _until(lambda: heart.holds_nothing, LAST_WORDS_S if self._outbox.is_moving else 1)
-        if heart.holds_nothing:
+        await self._say_goodbye()
+
+    async def _say_goodbye(self) -> None:
+        if self._heart.holds_nothing:
             with contextlib.suppress(LinkDown):
-                await heart.beat(leaving=True)
+                await self._heart.beat(leaving=True)
         else:
             log.warning("what is undelivered waits in %s for the next start", self._home.path)
 
