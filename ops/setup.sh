@@ -13,6 +13,8 @@ unset VIRTUAL_ENV
 # Where each program comes from, and the service that its Debian package starts ("-" for none).
 PROGRAMS='
 program    debian               conda-forge   service
+caddy      caddy                -             caddy
+chromium   chromium             -             -
 curl       curl                 curl          -
 faketime   faketime             -             -
 ffmpeg     ffmpeg               ffmpeg        -
@@ -22,9 +24,12 @@ localc     libreoffice-calc     -             -
 loimpress  libreoffice-impress  -             -
 lowriter   libreoffice-writer   -             -
 minio      -                    minio-server  -
+nginx      nginx-light          -             nginx
 pdftotext  poppler-utils        poppler       -
 pgbouncer  pgbouncer            -             pgbouncer
 php        php-cli              php           -
+rclone     rclone               rclone        -
+systemd-analyze systemd         -             -
 tesseract  tesseract-ocr        tesseract     -
 wrk        wrk                  wrk           -
 '
