@@ -9,16 +9,16 @@ from msgspec import Meta, Struct, structs
 from app.jobs.registry import Registry
 from app.limits import Limits
 from app.protocol import Wait
-from app.queue import jobs, pauses
+from app.queue import jobs
 from app.queue.database import Database
 from app.queue.enqueue import FileGone, JobRow
+from app.web.control import Control, no_such_job
 from app.web.endings import Endings
 from app.web.gate import Route
-from app.web.hints import Hints
 from app.web.http import ENVELOPE_BYTES, ApiError, Shape, answer, invalid, read_text
 from app.web.intake import Intake, KeyBusy, Receipt
 from app.web.job_files import FileChecks, WithFiles
-from app.web.new_jobs import PostedJob, check_batch, check_job, unknown_type
+from app.web.new_jobs import PostedJob, check_batch, check_job
 from app.web.overview import Overview
 from app.wire import ENDED, Accepted, AcceptedBatch, Job, JobPage, Name, Pause, Status
 
@@ -57,7 +57,7 @@ class ProducerRoutes:
     intake: Intake
     endings: Endings
     overview: Overview
-    hints: Hints
+    control: Control
 
     def routes(self) -> list[Route]:
         return [
@@ -81,7 +81,7 @@ class ProducerRoutes:
             await self.file_checks.resolve([WithFiles("", job, row)])
         (job_id,), duplicate = await self._accept([row], len(text))
         if duplicate:
-            return answer(Accepted(job_id, True, await self._status(job_id)))
+            return answer(Accepted(job_id, True, await self.control.status(job_id)))
         return answer(Accepted(job_id), 202)
 
     async def enqueue_batch(self, request: web.Request) -> web.Response:
@@ -93,7 +93,7 @@ class ProducerRoutes:
 
     async def show(self, request: web.Request) -> web.Response:
         job_id, wait_s = _job_id(request), _JOB_QUERY.of_query(request).wait
-        if wait_s and await self._status(job_id) not in ENDED:
+        if wait_s and await self.control.status(job_id) not in ENDED:
             await self.endings.wait(job_id, min(wait_s, MAX_JOB_WAIT_S))
         return answer(await self._job(job_id))
 
@@ -115,36 +115,23 @@ class ProducerRoutes:
 
     async def cancel(self, request: web.Request) -> web.Response:
         job_id = _job_id(request)
-        status, instance = await jobs.cancel(self.db, job_id)
-        if status in ("done", "failed"):
-            raise ApiError(409, "already_ended", f"job {job_id} has already ended as {status}")
-        self.hints.send("ended")
-        if instance is not None:
-            self.hints.send("stop", [str(instance)])
+        await self.control.cancel(job_id)
         return answer(await self._job(job_id))
 
     async def retry(self, request: web.Request) -> web.Response:
         job_id = _job_id(request)
-        if (types := await jobs.retry(self.db, job_id)) is None:
-            status = await self._status(job_id)
-            message = f"job {job_id} is {status}; only a failed or cancelled job can be retried"
-            raise ApiError(409, "not_retriable", message)
-        self.hints.send("ready", types)
+        await self.control.retry(job_id)
         return answer(await self._job(job_id))
 
     async def stats(self, request: web.Request) -> web.Response:
         return answer(await self.overview.stats())
 
     async def pause(self, request: web.Request) -> web.Response:
-        scope, name = await _pause_target(request)
-        if scope == "type" and name not in self.registry:
-            raise unknown_type("type", name, self.registry)
-        await pauses.pause(self.db, scope, name)
+        await self.control.pause(*await _pause_target(request))
         return answer({"paused": await self.overview.paused()})
 
     async def resume(self, request: web.Request) -> web.Response:
-        await pauses.resume(self.db, *await _pause_target(request))
-        self.hints.send("ready")
+        await self.control.resume(*await _pause_target(request))
         return answer({"paused": await self.overview.paused()})
 
     async def _accept(self, rows: list[JobRow], size_bytes: int) -> Receipt:
@@ -156,27 +143,18 @@ class ProducerRoutes:
         except FileGone:
             raise invalid("files names an upload that has just expired; upload it again") from None
 
-    async def _status(self, job_id: int) -> Status:
-        if status := (await jobs.statuses(self.db, [job_id])).get(job_id):
-            return status
-        raise _no_such_job()
-
     async def _job(self, job_id: int) -> Job:
         job = await jobs.get(self.db, job_id)
         if job is None:
-            raise _no_such_job()
+            raise no_such_job()
         await self.overview.say_why_waiting([job])
         return job
-
-
-def _no_such_job() -> ApiError:
-    return ApiError(404, "not_found", "there is no job with this id; use one that /v1/jobs gave")
 
 
 def _job_id(request: web.Request) -> int:
     text = request.match_info["id"]
     if not (text.isascii() and text.isdigit() and len(text) < 19):
-        raise _no_such_job()
+        raise no_such_job()
     return int(text)
 
 

@@ -19,6 +19,7 @@ from app.storage import open_store
 from app.tasks import background
 from app.web.chores import Chores
 from app.web.claims import Claims
+from app.web.control import Control
 from app.web.endings import Endings
 from app.web.env_routes import EnvRoutes
 from app.web.file_routes import FileRoutes
@@ -70,13 +71,14 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
         endings = Endings(db, hints)
         chores = Chores(db, claims, outcomes, Retention(db, store, settings), hub, hints, lease_s)
         intake, overview = Intake(db, claims, hints), Overview(db, registry, hub, lease_s)
+        control = Control(db, registry, hints)
         checks = FileChecks(db, store, settings.storage_prefixes, limits)
         for_workers = WorkerRoutes(
             db, registry, limits, lease_s, claims, outcomes, heartbeats, hints, hub, cluster
         )
         routes = [
             *ProducerRoutes(
-                db, registry, limits, checks, intake, endings, overview, hints
+                db, registry, limits, checks, intake, endings, overview, control
             ).routes(),
             *for_workers.routes(),
             *SingleJobRoutes(db, registry, limits, outcomes, for_workers.take).routes(),

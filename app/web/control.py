@@ -1,0 +1,53 @@
+"""What a person can do to jobs, by a route or on the dashboard. A refusal is an ApiError."""
+
+from dataclasses import dataclass
+
+from app.jobs.registry import Registry
+from app.queue import jobs, pauses
+from app.queue.database import Database
+from app.web.hints import Hints
+from app.web.http import ApiError
+from app.web.new_jobs import unknown_type
+from app.wire import Status
+
+
+def no_such_job() -> ApiError:
+    return ApiError(404, "not_found", "there is no job with this id; use one that /v1/jobs gave")
+
+
+@dataclass
+class Control:
+    db: Database
+    registry: Registry
+    hints: Hints
+
+    async def status(self, job_id: int) -> Status:
+        if status := (await jobs.statuses(self.db, [job_id])).get(job_id):
+            return status
+        raise no_such_job()
+
+    async def cancel(self, job_id: int) -> None:
+        status, instance = await jobs.cancel(self.db, job_id)
+        if status is None:
+            raise no_such_job()
+        if status in ("done", "failed"):
+            raise ApiError(409, "already_ended", f"job {job_id} has already ended as {status}")
+        self.hints.send("ended")
+        if instance is not None:
+            self.hints.send("stop", [str(instance)])
+
+    async def retry(self, job_id: int) -> None:
+        if (types := await jobs.retry(self.db, job_id)) is None:
+            status = await self.status(job_id)
+            message = f"job {job_id} is {status}; only a failed or cancelled job can be retried"
+            raise ApiError(409, "not_retriable", message)
+        self.hints.send("ready", types)
+
+    async def pause(self, scope: str, name: str) -> None:
+        if scope == "type" and name not in self.registry:
+            raise unknown_type("type", name, self.registry)
+        await pauses.pause(self.db, scope, name)
+
+    async def resume(self, scope: str, name: str) -> None:
+        await pauses.resume(self.db, scope, name)
+        self.hints.send("ready")
