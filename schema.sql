@@ -59,6 +59,7 @@ CREATE TABLE towline.ready (
     type text COLLATE "C" NOT NULL,
     queue text COLLATE "C" NOT NULL,
     was_lost boolean,
+    since timestamptz, -- Null if it has been ready since it was posted.
     PRIMARY KEY (type, queue, priority, seat, job_id)
 ) WITH (vacuum_truncate = false); -- Truncating takes a lock that would stall claims.
 
@@ -75,11 +76,13 @@ CREATE TABLE towline.running (
     alone boolean, -- Its worker has said that it runs nothing else.
     exclusive_until timestamptz, -- For rerun = false, once begun: by then it has surely stopped.
     came_back boolean, -- It has been lost, and given back.
-    given_up boolean -- Its job had failed meanwhile, so only a person may have it run again.
+    given_up boolean, -- Its job had failed meanwhile, so only a person may have it run again.
+    watched text COLLATE "C" -- Its type, if that has a limit or a decision.
 ) WITH (vacuum_truncate = false);
+CREATE INDEX running_watched ON towline.running (watched) WHERE watched IS NOT NULL;
 
 CREATE TYPE towline.outcome AS ENUM (
-    'done', 'failed', 'cancelled', 'lost', 'interrupted', 'returned', 'released'
+    'done', 'failed', 'cancelled', 'lost', 'interrupted', 'returned', 'released', 'snoozed'
 );
 
 -- A job's end, with its last attempt. There is no token if it was cancelled in the queue, or was
@@ -96,6 +99,7 @@ CREATE TABLE towline.finished (
     error text
 );
 CREATE INDEX finished_badly ON towline.finished (status, job_id) WHERE status <> 'done';
+CREATE INDEX finished_failing ON towline.finished (finished_at) WHERE status = 'failed';
 
 -- Postgres's default compression is most of the cost of storing a large payload or result.
 DO $$
@@ -124,12 +128,13 @@ CREATE TABLE towline.past_attempts (
 );
 CREATE INDEX past_attempts_lost ON towline.past_attempts (finished_at) WHERE outcome = 'lost';
 
--- Cancelled attempts with rerun = false whose programs may still be running.
+-- Cancelled attempts, with rerun = false or a limit, whose programs may still be running.
 CREATE TABLE towline.stopping (
     job_id bigint PRIMARY KEY,
     token bigint NOT NULL,
     instance bigint NOT NULL,
-    until timestamptz NOT NULL
+    until timestamptz NOT NULL,
+    watched text COLLATE "C"
 );
 
 -- Changes to the number of finished jobs. Appending them keeps reports from queueing on a counter,
@@ -158,7 +163,7 @@ CREATE TABLE towline.pauses (
 );
 CREATE INDEX pauses_seat ON towline.pauses (towline.seat(name)) WHERE scope = 'group';
 
--- One row for each start of a worker.
+-- One row for each start of a worker. A web that runs jobs has one too, with a negative instance.
 CREATE TABLE towline.workers (
     instance bigint PRIMARY KEY,
     name text NOT NULL,
@@ -178,7 +183,10 @@ CREATE TABLE towline.workers (
 CREATE TABLE towline.cluster (
     id uuid PRIMARY KEY DEFAULT gen_random_uuid(),
     leader bigint,
-    leads_until timestamptz NOT NULL DEFAULT now()
+    leads_until timestamptz NOT NULL DEFAULT now(),
+    max_payload_bytes integer, -- These three are the web's settings, for towline.enqueue.
+    max_json_depth integer,
+    storage_prefixes text[]
 );
 INSERT INTO towline.cluster DEFAULT VALUES;
 
@@ -290,6 +298,68 @@ CREATE TABLE towline.hub_apps (
     PRIMARY KEY (host, path)
 );
 
+-- The job types of the web that started last, for what SQL does by itself.
+CREATE TABLE towline.job_types (
+    name text COLLATE "C" PRIMARY KEY,
+    timeout_s double precision NOT NULL,
+    max_attempts integer NOT NULL,
+    inputs text[] NOT NULL,
+    internal boolean NOT NULL,
+    max_running integer,
+    rate_jobs integer,
+    rate_window_s double precision,
+    watched boolean NOT NULL, -- It has a limit, a rate or a decision. Other types pay nothing.
+    defined boolean NOT NULL -- False once it has left the job files.
+);
+
+-- Each claim's part in a type's rate, as the count of all its starts before and after.
+CREATE TABLE towline.starts (
+    type text COLLATE "C" NOT NULL,
+    at timestamptz NOT NULL,
+    count_before bigint NOT NULL,
+    count_after bigint NOT NULL,
+    PRIMARY KEY (type, at)
+);
+
+-- For the jobs that have any: the job that led to it, and what is to follow it.
+CREATE TABLE towline.links (
+    job_id bigint PRIMARY KEY,
+    parent_id bigint,
+    chain_id bigint, -- The first job of its chain, if it is a later one.
+    step integer NOT NULL,
+    notify text,
+    steps jsonb -- Those still to come.
+);
+CREATE INDEX links_parent ON towline.links (parent_id, job_id) WHERE parent_id IS NOT NULL;
+CREATE INDEX links_chain ON towline.links (chain_id, job_id) WHERE chain_id IS NOT NULL;
+
+CREATE FUNCTION towline.unlink() RETURNS trigger LANGUAGE plpgsql
+SET enable_seqscan = off SET jit = off
+AS $$
+BEGIN
+    DELETE FROM towline.links WHERE job_id = ANY (ARRAY(SELECT id FROM removed));
+    RETURN NULL;
+END $$;
+CREATE TRIGGER unlink AFTER DELETE ON towline.jobs REFERENCING OLD TABLE AS removed
+    FOR EACH STATEMENT EXECUTE FUNCTION towline.unlink();
+
+CREATE TABLE towline.schedules (
+    name text PRIMARY KEY,
+    cron text NOT NULL,
+    timezone text NOT NULL,
+    next_at timestamptz NOT NULL,
+    last_at timestamptz,
+    last_job_id bigint,
+    skipped_at timestamptz -- The last tick that made no job, since the one before had not ended.
+);
+
+-- The alerts that have started and not yet cleared.
+CREATE TABLE towline.alerts (
+    name text PRIMARY KEY,
+    since timestamptz NOT NULL DEFAULT now(),
+    text text NOT NULL
+);
+
 CREATE VIEW towline.job_status AS
 SELECT j.id, j.type, j.queue, j.group_name, j.priority, j.key,
        CASE WHEN f.status IS NOT NULL THEN f.status::text
@@ -321,13 +391,14 @@ BEGIN
 END $$;
 
 -- Stores jobs, given as parallel arrays. The first five may stop after one value, which then holds
--- for all; the next seven may be null. A job whose key is taken is not stored: it gets the id of the
--- key's holder, and its position is listed in "duplicates".
-CREATE FUNCTION towline.enqueue(
+-- for all; the next eight may be null. A job whose key is taken is not stored: it gets the id of the
+-- key's holder, and its position is listed in "duplicates". Only a `patient` call waits for a key
+-- that someone's open transaction holds.
+CREATE FUNCTION towline.store_jobs(
     types text[], queues text[], priorities smallint[], max_attempts integer[],
     timeouts_s double precision[], group_names text[], keys text[], metas text[],
     delays_s double precision[], run_ats timestamptz[], files text[], names text[],
-    payloads text[], OUT ids bigint[], OUT duplicates integer[]
+    links text[], payloads text[], patient boolean, OUT ids bigint[], OUT duplicates integer[]
 ) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     fresh integer[];
@@ -344,8 +415,7 @@ BEGIN
                group_names[i], NULL, metas[i], payloads[i], files[i], names[i]
         FROM unnest(fresh) i;
     ELSE
-        -- Someone's open transaction may hold a key. The caller then tries each request alone.
-        SET LOCAL lock_timeout = '20ms';
+        IF NOT patient THEN SET LOCAL lock_timeout = '20ms'; END IF;
         INSERT INTO towline.jobs
         SELECT ids[i], now(), coalesce(timeouts_s[i], timeouts_s[1]),
                coalesce(max_attempts[i], max_attempts[1]), coalesce(priorities[i], priorities[1]),
@@ -369,6 +439,22 @@ BEGIN
         SELECT DISTINCT ids[i], (input.value ->> 'id')::uuid
         FROM unnest(fresh) i, json_each(files[i]::json -> 'inputs') input
         WHERE input.value ->> 'id' IS NOT NULL;
+    END IF;
+
+    IF links IS NOT NULL THEN
+        WITH linked AS (
+            INSERT INTO towline.links
+            SELECT ids[i], l.parent_id, l.chain_id, coalesce(l.step, 1), l.notify, l.steps
+            FROM unnest(fresh) i, jsonb_populate_record(NULL::towline.links, links[i]::jsonb) l
+            WHERE links[i] IS NOT NULL
+            RETURNING job_id, steps
+        )
+        INSERT INTO towline.inputs -- Each step keeps the uploads that later ones have named.
+        SELECT job_id, (input.value ->> 'id')::uuid
+        FROM linked, jsonb_array_elements(steps) step,
+             json_each((step ->> 'files')::json -> 'inputs') input
+        WHERE input.value ->> 'id' IS NOT NULL
+        ON CONFLICT DO NOTHING;
     END IF;
 
     IF delays_s IS NOT NULL OR run_ats IS NOT NULL THEN
@@ -405,7 +491,7 @@ BEGIN
     WITH placed AS (
         INSERT INTO towline.ready
         SELECT j.id, towline.seat(j.group_name), u.spent, octet_length(j.payload), j.priority,
-               j.type, j.queue, (SELECT true FROM towline.losses(j.id) LIMIT 1)
+               j.type, j.queue, (SELECT true FROM towline.losses(j.id) LIMIT 1), now()
         FROM unnest(job_ids, spent) u (job_id, spent),
              LATERAL (SELECT * FROM towline.jobs WHERE id = u.job_id LIMIT 1) j
         RETURNING type
@@ -515,6 +601,68 @@ BEGIN
               FROM dealt WHERE spent_before < budget GROUP BY lane) counted);
 END $$;
 
+-- How many more of a type's jobs may start, by its limit and by its rate. Null where it has none.
+CREATE FUNCTION towline.room(t towline.job_types, OUT by_limit integer, OUT by_rate integer)
+LANGUAGE plpgsql AS $$
+DECLARE
+    window_start timestamptz := clock_timestamp() - make_interval(secs => t.rate_window_s);
+BEGIN
+    IF t.max_running IS NOT NULL THEN
+        by_limit := t.max_running - (SELECT count(*) FROM towline.running WHERE watched = t.name)
+            - (SELECT count(*) FROM towline.stopping WHERE watched = t.name AND until > now());
+    END IF;
+    IF t.rate_jobs IS NOT NULL THEN
+        by_rate := t.rate_jobs - coalesce(
+            (SELECT count_after FROM towline.starts WHERE type = t.name ORDER BY at DESC LIMIT 1)
+            - (SELECT count_before FROM towline.starts WHERE type = t.name AND at > window_start
+               ORDER BY at LIMIT 1), 0);
+    END IF;
+END $$;
+
+-- Those of the types that are limited, and the room that each has. That room is this transaction's
+-- until it ends. A type that is full takes no lock, so claims do not queue up to learn that.
+CREATE FUNCTION towline.take_rooms(types text[], OUT limited text[], OUT rooms integer[])
+LANGUAGE plpgsql AS $$
+DECLARE
+    t towline.job_types;
+    room integer;
+BEGIN
+    FOR t IN SELECT * FROM towline.job_types WHERE name = ANY (types) ORDER BY name LOOP
+        SELECT least(by_limit, by_rate) INTO room FROM towline.room(t);
+        CONTINUE WHEN room IS NULL;
+        IF room > 0 THEN
+            PERFORM pg_advisory_xact_lock(hashtext('towline.room'), hashtext(t.name));
+            SELECT least(by_limit, by_rate) INTO room FROM towline.room(t);
+        END IF;
+        limited := limited || t.name;
+        rooms := rooms || room;
+    END LOOP;
+END $$;
+
+-- Cuts the lanes' quotas, in turn, to the room that their types have.
+CREATE FUNCTION towline.within_rooms(lanes towline.lane[], limited text[], rooms integer[])
+RETURNS towline.lane[] LANGUAGE plpgsql AS $$
+BEGIN
+    RETURN ARRAY(
+        SELECT (type, queue, cost, seat, distance, first_id, least(quota, room))::towline.lane
+        FROM (SELECT *, rooms[array_position(limited, type)] + quota - sum(quota) OVER (
+                  PARTITION BY type ORDER BY distance, first_id) AS room
+              FROM unnest(lanes)) dealt
+        WHERE least(quota, room) > 0);
+END $$;
+
+CREATE FUNCTION towline.count_starts(types text[], jobs integer[]) RETURNS void
+LANGUAGE plpgsql AS $$
+BEGIN
+    INSERT INTO towline.starts
+    SELECT t.name, greatest(clock_timestamp(), last.at + interval '1 microsecond'),
+           coalesce(last.count_after, 0), coalesce(last.count_after, 0) + u.jobs
+    FROM unnest(types, jobs) u (name, jobs) JOIN towline.job_types t USING (name)
+    LEFT JOIN LATERAL (
+        SELECT * FROM towline.starts WHERE type = t.name ORDER BY at DESC LIMIT 1) last ON true
+    WHERE t.rate_jobs IS NOT NULL AND u.jobs > 0;
+END $$;
+
 CREATE TYPE towline.claimed AS (
     job_id bigint, type text, attempt integer, timeout_s double precision, queue text,
     group_name text, payload text, files text, alone boolean, priority smallint, seat bigint
@@ -548,6 +696,10 @@ DECLARE
     taken_attempts integer[];
     lost_ids bigint[];
     alone_ids bigint[];
+    watched_types text[];
+    limited text[];
+    rooms integer[];
+    rooms_left integer[];
 BEGIN
     -- The (type, queue) pairs that have jobs and are open to this claim, at one probe each.
     WITH RECURSIVE walk AS (
@@ -563,14 +715,23 @@ BEGIN
             ORDER BY r.queue, r.priority LIMIT 1) next
     )
     SELECT array_agg((type, queue, cost, NULL, NULL, NULL, NULL)::towline.lane),
-           min(cost), min(priority)
-    INTO pairs, cheapest, tier
+           min(cost), min(priority), array_agg(type) FILTER (
+               WHERE (SELECT t.watched FROM towline.job_types t WHERE t.name = type))
+    INTO pairs, cheapest, tier, watched_types
     FROM walk
     WHERE (queues IS NULL OR queue = ANY (queues))
       AND type NOT IN (SELECT name FROM towline.pauses WHERE scope = 'type')
       AND queue NOT IN (SELECT name FROM towline.pauses WHERE scope = 'queue');
+    IF watched_types IS NOT NULL THEN
+        SELECT t.limited, t.rooms, t.rooms INTO limited, rooms, rooms_left
+        FROM towline.take_rooms(watched_types) t;
+    END IF;
 
     WHILE tier IS NOT NULL AND budget > 0 AND max_jobs > 0 AND max_bytes > 0 LOOP
+        IF limited IS NOT NULL THEN
+            pairs := ARRAY(SELECT p FROM unnest(pairs) p
+                           WHERE coalesce(rooms_left[array_position(limited, p.type)], 1) > 0);
+        END IF;
         wanted := least(max_jobs, ceil(budget / cheapest));
         lanes := towline.next_lanes(
             pairs, tier, coalesce(last_seats[tier + 1], -1), wanted, passed_over, open_apps,
@@ -585,6 +746,9 @@ BEGIN
             lanes[1].quota := least(max_jobs, ceil(budget / lanes[1].cost));
         ELSE
             lanes := towline.share_out(lanes, tier, budget, wanted);
+        END IF;
+        IF limited IS NOT NULL THEN
+            lanes := towline.within_rooms(lanes, limited, rooms_left);
         END IF;
 
         WITH locked AS (
@@ -620,8 +784,18 @@ BEGIN
         budget := budget - pass.cost;
         max_jobs := max_jobs - cardinality(pass.ids);
         max_bytes := max_bytes - pass.bytes;
+        IF limited IS NOT NULL THEN
+            rooms_left := ARRAY(
+                SELECT u.room - (SELECT count(*) FROM towline.jobs j
+                                 WHERE j.id = ANY (pass.ids) AND j.type = u.name)
+                FROM unnest(limited, rooms_left) u (name, room));
+        END IF;
     END LOOP;
     IF taken_ids IS NULL THEN RETURN; END IF;
+    IF limited IS NOT NULL THEN
+        PERFORM towline.count_starts(
+            limited, ARRAY(SELECT was - now FROM unnest(rooms, rooms_left) u (was, now)));
+    END IF;
 
     IF lost_ids IS NOT NULL THEN
         -- It may be taking a job that it is still running, or has finished.
@@ -632,11 +806,15 @@ BEGIN
             SELECT id FROM unnest(lost_ids) id WHERE (SELECT count(*) FROM towline.losses(id)) >= 2);
     END IF;
 
-    INSERT INTO towline.running
+    INSERT INTO towline.running (
+        job_id, token, instance, claim_number, started_at, deadline, attempt, worker, watched)
     SELECT t.id, token, instance, claim_number, now(),
            CASE WHEN grace_s IS NOT NULL THEN now() + make_interval(
                secs => grace_s + (SELECT timeout_s FROM towline.jobs WHERE id = t.id)) END,
-           t.attempt, worker
+           t.attempt, worker,
+           CASE WHEN watched_types IS NOT NULL THEN (
+               SELECT j.type FROM towline.jobs j WHERE j.id = t.id AND j.type = ANY (watched_types)
+           ) END
     FROM (SELECT unnest(taken_ids) AS id, unnest(taken_attempts) AS attempt) t;
 
     RETURN QUERY
@@ -698,12 +876,15 @@ DECLARE
     hit integer[];
     again_ids bigint[];
     again_spent integer[];
+    followed bigint[];
+    watched_types text[];
 BEGIN
     -- width_bucket is a binary search: it finds a row's position in the arrays without a join.
     WITH ended AS (
         DELETE FROM towline.running
         WHERE job_id = ANY (job_ids) AND token = tokens[width_bucket(job_id, job_ids)]
-        RETURNING job_id, token, started_at, attempt, worker, width_bucket(job_id, job_ids) AS i
+        RETURNING job_id, token, started_at, attempt, worker, watched,
+                  width_bucket(job_id, job_ids) AS i
     ), finish AS (
         INSERT INTO towline.finished
         SELECT job_id, token, started_at, now(), attempt,
@@ -722,12 +903,40 @@ BEGIN
         SELECT job_id, now() + make_interval(secs => retry_delays_s[i]), spent
         FROM again WHERE retry_delays_s[i] > 0
     )
-    SELECT ARRAY(SELECT i FROM ended), array_agg(job_id), array_agg(spent)
-    INTO hit, again_ids, again_spent
-    FROM again WHERE retry_delays_s[i] = 0;
+    SELECT e.*, a.* INTO hit, followed, watched_types, again_ids, again_spent
+    FROM (SELECT coalesce(array_agg(i), '{}'),
+                 array_agg(job_id) FILTER (WHERE watched IS NOT NULL AND retry_delays_s[i] IS NULL),
+                 array_agg(watched) FILTER (WHERE watched IS NOT NULL)
+          FROM ended) e,
+         (SELECT array_agg(job_id), array_agg(spent) FROM again WHERE retry_delays_s[i] = 0) a;
 
     IF again_ids IS NOT NULL THEN
         ready_types := towline.make_ready(again_ids, again_spent);
+    END IF;
+    IF watched_types IS NOT NULL THEN -- These have more room now.
+        ready_types := ready_types || ARRAY(
+            SELECT name FROM towline.job_types
+            WHERE name = ANY (watched_types) AND max_running IS NOT NULL);
+    END IF;
+    -- One probe clears a whole batch that has no links.
+    IF EXISTS (SELECT FROM towline.links
+               WHERE job_id BETWEEN job_ids[1] AND job_ids[cardinality(job_ids)]) THEN
+        followed := followed || ARRAY(
+            SELECT job_id FROM towline.links
+            WHERE job_id = ANY (ARRAY(
+                SELECT job_ids[i] FROM unnest(hit) i WHERE retry_delays_s[i] IS NULL))
+              AND (notify IS NOT NULL OR steps IS NOT NULL));
+    END IF;
+    IF cardinality(followed) > 0 THEN
+        ready_types := ready_types || towline.follow(followed);
+    END IF;
+    IF 'snoozed' = ANY (outcomes) THEN -- A job may snooze for ever, so only the last few are kept.
+        DELETE FROM towline.past_attempts WHERE ctid = ANY (ARRAY(
+            SELECT old.ctid FROM unnest(hit) i, LATERAL (
+                SELECT p.ctid FROM towline.past_attempts p
+                WHERE p.job_id = job_ids[i] AND p.outcome = 'snoozed'
+                ORDER BY p.finished_at DESC OFFSET 10) old
+            WHERE outcomes[i] = 'snoozed'));
     END IF;
     IF cardinality(hit) < cardinality(job_ids) THEN
         missed := ARRAY(SELECT generate_subscripts(job_ids, 1) EXCEPT SELECT unnest(hit));
@@ -810,6 +1019,7 @@ BEGIN
             INSERT INTO towline.finished
             VALUES (live.job_id, NULL, live.started_at, now(), live.attempt, 'failed', live.worker,
                     NULL, verdict);
+            ready_types := ready_types || towline.follow(ARRAY[live.job_id]);
         ELSIF full_disks > 0 THEN
             INSERT INTO towline.scheduled VALUES (
                 live.job_id, now() + make_interval(secs => disk_pause_s * 2 ^ (full_disks - 1)),
@@ -818,11 +1028,12 @@ BEGIN
             again_ids := again_ids || live.job_id;
             again_spent := again_spent || spent;
         END IF;
+        ready_types := ready_types || array_remove(ARRAY[live.watched], NULL);
         IF how = 'lost' AND (live.instance = ANY (instances)) IS NOT TRUE THEN
             instances := instances || live.instance;
         END IF;
     END LOOP;
-    ready_types := towline.make_ready(again_ids, again_spent);
+    ready_types := ready_types || towline.make_ready(again_ids, again_spent);
     UPDATE towline.workers SET lapsed = true WHERE instance = ANY (instances) AND concurrency > 0;
 END $$;
 
@@ -888,7 +1099,9 @@ BEGIN
             INSERT INTO towline.running
             VALUES (past.job_id, past.token, coalesce(holder, past.instance, 0),
                     coalesce(next_claim, past.claim_number, 0), past.started_at, NULL, past.attempt,
-                    past.worker, NULL, past.alone, past.exclusive_until, true, had_failed);
+                    past.worker, NULL, past.alone, past.exclusive_until, true, had_failed, (
+                        SELECT t.name FROM towline.jobs j JOIN towline.job_types t ON t.name = j.type
+                        WHERE j.id = past.job_id AND t.watched));
             held := held || i;
             EXIT;
         END LOOP;
@@ -942,23 +1155,30 @@ BEGIN
     INSERT INTO towline.finished
     VALUES (id, live.token, live.started_at, now(), coalesce(live.attempt, 0), 'cancelled',
             live.worker, NULL, why);
-    IF live.exclusive_until IS NOT NULL THEN
+    IF live.exclusive_until IS NOT NULL OR EXISTS (
+        SELECT FROM towline.job_types WHERE name = live.watched AND max_running IS NOT NULL
+    ) THEN
         DELETE FROM towline.stopping WHERE job_id = id;
-        INSERT INTO towline.stopping VALUES (id, live.token, live.instance, live.exclusive_until);
+        INSERT INTO towline.stopping
+        VALUES (id, live.token, live.instance,
+                coalesce(live.exclusive_until, live.deadline, now() + interval '1 minute'),
+                live.watched);
     END IF;
+    PERFORM towline.follow(ARRAY[id]);
     status := 'cancelled';
     instance := live.instance;
 END $$;
 
 -- Queues a failed or cancelled job again, with all its attempts. Returns the types that are now
 -- ready, which is none while its last run may not have stopped; or null if it is not such a job.
-CREATE FUNCTION towline.retry(id bigint) RETURNS text[] LANGUAGE plpgsql
+CREATE FUNCTION towline.retry(id bigint, even_if_done boolean) RETURNS text[] LANGUAGE plpgsql
 SET enable_seqscan = off SET jit = off
 AS $$
 DECLARE
     last towline.finished;
 BEGIN
-    DELETE FROM towline.finished WHERE job_id = id AND status <> 'done' RETURNING * INTO last;
+    DELETE FROM towline.finished WHERE job_id = id AND (status <> 'done' OR even_if_done)
+    RETURNING * INTO last;
     IF NOT FOUND THEN RETURN NULL; END IF;
     INSERT INTO towline.past_attempts
     SELECT id, last.token, last.started_at, last.finished_at, last.attempts, last.status,
@@ -971,7 +1191,8 @@ BEGIN
     RETURN towline.make_ready(ARRAY[id], ARRAY[0]);
 END $$;
 
--- These attempts have stopped, as have all those of these workers, so their retries may start.
+-- These attempts have stopped, as have all those of these workers, so their retries may start, and
+-- their types have room. Returns whether there were any.
 CREATE FUNCTION towline.confirm_stops(job_ids bigint[], tokens bigint[], instances bigint[])
 RETURNS boolean LANGUAGE plpgsql AS $$
 DECLARE
@@ -985,7 +1206,7 @@ BEGIN
     )
     SELECT array_agg(job_id) INTO freed FROM stopped WHERE until > now();
     UPDATE towline.scheduled SET due_at = now() WHERE job_id = ANY (freed);
-    RETURN FOUND;
+    RETURN freed IS NOT NULL;
 END $$;
 
 CREATE FUNCTION towline.jobs_by_id(ids bigint[]) RETURNS SETOF towline.job_status
@@ -1034,6 +1255,139 @@ BEGIN
             'key', CASE WHEN NOT f.ours THEN f.key END) ORDER BY f.role), '{}')
         FROM towline.finished won JOIN towline.files f USING (job_id, token)
         WHERE won.job_id = outputs.job_id AND won.status = 'done' AND f.upload IS NULL);
+END $$;
+
+-- The newest job of the chain that a job is in; the job itself if it is in none.
+CREATE FUNCTION towline.latest_step(id bigint) RETURNS bigint LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET jit = off
+AS $$
+DECLARE
+    first_id bigint := coalesce((SELECT chain_id FROM towline.links WHERE job_id = id), id);
+BEGIN
+    RETURN greatest(id, (SELECT job_id FROM towline.links WHERE chain_id = first_id
+                         ORDER BY job_id DESC LIMIT 1));
+END $$;
+
+-- Jobs as producers see them, in JSON. What they posted and what came back is not in it, and is
+-- never parsed.
+CREATE FUNCTION towline.describe(ids bigint[])
+RETURNS TABLE (job_id bigint, facts text, meta text, payload text, result text)
+LANGUAGE plpgsql STABLE
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET timezone = 'UTC'
+SET plan_cache_mode = force_generic_plan
+AS $$
+BEGIN
+    RETURN QUERY
+    SELECT s.id, to_json(shown)::text, s.meta, s.payload, s.result
+    FROM unnest(ids) wanted
+    CROSS JOIN LATERAL (SELECT * FROM towline.job_status WHERE id = wanted LIMIT 1) s
+    LEFT JOIN LATERAL (SELECT * FROM towline.links k WHERE k.job_id = wanted LIMIT 1) l ON true,
+    LATERAL (
+        SELECT s.id, s.type, s.queue, s.group_name AS "group", s.priority, s.key, s.name, s.status,
+               s.attempts, s.max_attempts, s.timeout_s AS timeout, s.created_at, s.due_at AS run_at,
+               s.started_at, s.finished_at, s.worker, s.error, NULL AS waiting_for,
+               s.progress::json, towline.history(s.id), towline.outputs(s.id) AS files,
+               coalesce(s.files::json -> 'inputs', '{}') AS inputs,
+               coalesce(s.files::json -> 'save_to', '{}') AS save_to,
+               l.notify, l.parent_id AS parent,
+               CASE WHEN l.steps IS NOT NULL OR l.chain_id IS NOT NULL THEN json_build_object(
+                   'id', coalesce(l.chain_id, s.id), 'step', l.step,
+                   'steps', l.step + coalesce(jsonb_array_length(l.steps), 0),
+                   'latest', towline.latest_step(s.id)) END AS chain) shown;
+END $$;
+
+-- A described job as one JSON text. A part over max_bytes is null, and is listed in "omitted".
+CREATE FUNCTION towline.whole_job(
+    facts text, meta text, payload text, result text, max_bytes integer
+) RETURNS text LANGUAGE sql STABLE
+RETURN left(facts, -1)
+    || ',"meta":' || CASE WHEN octet_length(meta) <= max_bytes THEN meta ELSE 'null' END
+    || ',"payload":' || CASE WHEN octet_length(payload) <= max_bytes THEN payload ELSE 'null' END
+    || ',"result":' || CASE WHEN octet_length(result) <= max_bytes THEN result ELSE 'null' END
+    || ',"omitted":[' || concat_ws(',',
+        CASE WHEN octet_length(meta) > max_bytes THEN '"meta"' END,
+        CASE WHEN octet_length(payload) > max_bytes THEN '"payload"' END,
+        CASE WHEN octet_length(result) > max_bytes THEN '"result"' END) || ']}';
+
+-- The `files` of a job that follows a described one. A step takes that job's files by name, an
+-- output before an input, and has its own. With no step, as for a decision, all are taken.
+CREATE FUNCTION towline.files_passed_on(facts jsonb, step jsonb) RETURNS text
+LANGUAGE plpgsql IMMUTABLE AS $$
+DECLARE
+    outputs jsonb := jsonb_strip_nulls(facts -> 'files');
+    offered jsonb := (facts -> 'inputs') || outputs;
+    own jsonb := coalesce(step ->> 'files', '{"inputs": {}, "save_to": {}}');
+    inputs jsonb := CASE WHEN step IS NULL THEN offered
+                         WHEN (step -> 'takes_outputs')::boolean THEN outputs ELSE '{}' END;
+BEGIN
+    inputs := inputs || (own -> 'inputs') || coalesce((
+        SELECT jsonb_object_agg(key, offered -> value) FROM jsonb_each_text(step -> 'takes')
+        WHERE offered ? value), '{}');
+    RETURN nullif(jsonb_set(own, '{inputs}', inputs), '{"inputs": {}, "save_to": {}}');
+END $$;
+
+-- Queues what follows from jobs that this transaction has just finished: a decision, the next step
+-- of a chain, and at a chain's end its `notify`. Returns the types that are now ready.
+CREATE FUNCTION towline.follow(job_ids bigint[]) RETURNS text[] LANGUAGE plpgsql
+SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off SET timezone = 'UTC'
+SET plan_cache_mode = force_generic_plan
+AS $$
+DECLARE
+    next record;
+BEGIN
+    WITH ended AS MATERIALIZED (
+        SELECT j.*, f.status, l.chain_id, l.step, l.notify, l.steps,
+               CASE WHEN f.status = 'done' THEN l.steps -> 0 END AS next_step, (
+                   SELECT t FROM towline.job_types t
+                   WHERE t.name = j.type || ':on_' || f.status AND t.internal AND t.defined
+               ) AS decision
+        FROM (SELECT DISTINCT unnest(job_ids) AS id) u
+        CROSS JOIN LATERAL (SELECT id, type, queue, priority, group_name, name
+                            FROM towline.jobs WHERE id = u.id LIMIT 1) j
+        CROSS JOIN LATERAL (SELECT status FROM towline.finished WHERE job_id = u.id LIMIT 1) f
+        LEFT JOIN LATERAL (SELECT * FROM towline.links WHERE job_id = u.id LIMIT 1) l ON true
+    ), described AS MATERIALIZED (
+        SELECT * FROM ended JOIN towline.describe(ARRAY(
+            SELECT id FROM ended
+            WHERE (decision).name IS NOT NULL OR next_step IS NOT NULL OR notify IS NOT NULL
+        )) ON job_id = id
+    ), following AS (
+        SELECT (decision).name AS type, queue, priority, (decision).max_attempts,
+               (decision).timeout_s, group_name, name, NULL AS meta,
+               towline.files_passed_on(facts::jsonb, NULL) AS files,
+               jsonb_build_object('parent_id', id) AS link,
+               towline.whole_job(facts, meta, payload, result, 2147483647) AS payload
+        FROM described WHERE (decision).name IS NOT NULL
+        UNION ALL
+        SELECT next_step ->> 'type', coalesce(next_step ->> 'queue', queue), priority,
+               (next_step -> 'max_attempts')::integer, (next_step -> 'timeout_s')::float8,
+               group_name, name, meta, towline.files_passed_on(facts::jsonb, next_step),
+               jsonb_build_object(
+                   'parent_id', id, 'chain_id', coalesce(chain_id, id), 'step', step + 1,
+                   'notify', notify, 'steps', nullif(steps - 0, '[]')),
+               (next_step ->> 'payload') || CASE WHEN (next_step -> 'takes_result')::boolean
+                                                 THEN coalesce(result, 'null') || '}' ELSE '' END
+        FROM described WHERE next_step IS NOT NULL
+        UNION ALL
+        SELECT t.name, 'default', 5::smallint, t.max_attempts, t.timeout_s, NULL, 'job.' || status,
+               NULL, NULL, jsonb_build_object('parent_id', id),
+               format('{"id":"msg_%s","body":{"type":"job.%s","timestamp":%s,"data":%s}}',
+                      replace(gen_random_uuid()::text, '-', ''), status, to_json(now()),
+                      towline.whole_job(facts, meta, payload, result, 262144))
+        FROM described, LATERAL (
+            SELECT * FROM towline.job_types t WHERE t.name = 'send:' || notify LIMIT 1) t
+        WHERE next_step IS NULL
+    )
+    SELECT array_agg(type) AS types, array_agg(queue) AS queues, array_agg(priority) AS priorities,
+           array_agg(max_attempts) AS max_attempts, array_agg(timeout_s) AS timeouts_s,
+           array_agg(group_name) AS groups, array_agg(meta) AS metas, array_agg(files) AS files,
+           array_agg(name) AS names, array_agg(link::text) AS links, array_agg(payload) AS payloads
+    INTO next FROM following;
+    IF next.types IS NULL THEN RETURN NULL; END IF;
+    PERFORM towline.store_jobs(
+        next.types, next.queues, next.priorities, next.max_attempts, next.timeouts_s, next.groups,
+        NULL, next.metas, NULL, NULL, next.files, next.names, next.links, next.payloads, true);
+    RETURN ARRAY(SELECT DISTINCT unnest(next.types));
 END $$;
 
 -- Looks at files whose time has come, deletes those that nothing needs, and returns how many it saw.
@@ -1131,9 +1485,9 @@ BEGIN
     INSERT INTO towline.hub_environments VALUES (app_slug) ON CONFLICT DO NOTHING;
     UPDATE towline.hub_environments SET in_use = true WHERE slug = app_slug AND NOT in_use;
     INSERT INTO towline.hub_jobs
-    SELECT ids[1], now(), delay, post_key, app_slug, app_path, backoff FROM towline.enqueue(
+    SELECT ids[1], now(), delay, post_key, app_slug, app_path, backoff FROM towline.store_jobs(
         '{laravel.job}', ARRAY[queue], '{5}', ARRAY[tries], ARRAY[timeout_s], ARRAY[app_slug], NULL,
-        NULL, ARRAY[delay], NULL, NULL, ARRAY[name], ARRAY[payload]);
+        NULL, ARRAY[delay], NULL, NULL, ARRAY[name], NULL, ARRAY[payload], false);
     RETURN true;
 END $$;
 
@@ -1153,4 +1507,108 @@ BEGIN
          LATERAL (SELECT * FROM towline.hub_jobs j WHERE j.job_id = u.id LIMIT 1) h;
 END $$;
 
-INSERT INTO towline.migrations (version) VALUES (2);
+-- Raises an error for an app's call of towline.enqueue, if there is a problem.
+CREATE FUNCTION towline.refuse(problem text) RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    RAISE invalid_parameter_value USING MESSAGE = 'towline.enqueue: ' || problem;
+END $$;
+
+CREATE FUNCTION towline.check_json(field text, value json) RETURNS void LANGUAGE plpgsql STRICT AS $$
+DECLARE
+    web towline.cluster := (SELECT c FROM towline.cluster c);
+BEGIN
+    IF octet_length(value::text) > web.max_payload_bytes THEN
+        PERFORM towline.refuse(format(
+            '%s is over the limit of %s bytes; make it smaller, or raise MAX_PAYLOAD_BYTES on the web',
+            field, web.max_payload_bytes));
+    END IF;
+    -- The cast also refuses half of a surrogate pair, which no worker could read.
+    IF replace(value::text, '\u0000', '\u0001')::jsonb @? format(
+        'strict $.**{%s} ? (@.type() == "object" || @.type() == "array")', web.max_json_depth
+    )::jsonpath THEN
+        PERFORM towline.refuse(format(
+            '%s is nested more than %s levels deep; flatten it, or raise MAX_JSON_DEPTH on the web',
+            field, web.max_json_depth));
+    END IF;
+END $$;
+
+-- Checks {"source": "docs/7.pdf"}: names of files, each with a key in the store.
+CREATE FUNCTION towline.check_keys(field text, keys jsonb) RETURNS void LANGUAGE plpgsql STRICT AS $$
+BEGIN
+    IF jsonb_typeof(keys) <> 'object' THEN
+        PERFORM towline.refuse(field || ' must be an object such as {"source": "docs/7.pdf"}');
+    END IF;
+    PERFORM towline.refuse(format('%s.%s', field, key) || CASE
+        WHEN key !~ '^[A-Za-z0-9_][A-Za-z0-9_-]{0,63}$'
+            THEN ' must be named with up to 64 letters, digits, _ and -'
+        WHEN value IS NULL OR NOT value ^@ ANY (storage_prefixes)
+            THEN ' must be a key under one of the web''s STORAGE_PREFIXES'
+        WHEN value ~ '[[:cntrl:]\\]|(^|/)\.{0,2}(/|$)' OR octet_length(value) > 1024
+            THEN ' must be a plain path such as docs/7.pdf' END)
+    FROM jsonb_each_text(keys), towline.cluster;
+END $$;
+
+-- For an app on the same Postgres: queues a job in the caller's transaction, and returns its id.
+-- It runs with its owner's rights, so a role that is granted it needs no others.
+CREATE FUNCTION towline.enqueue(
+    type text, payload json DEFAULT NULL, queue text DEFAULT NULL, group_name text DEFAULT NULL,
+    priority integer DEFAULT NULL, delay double precision DEFAULT NULL,
+    run_at timestamptz DEFAULT NULL, max_attempts integer DEFAULT NULL,
+    timeout double precision DEFAULT NULL, key text DEFAULT NULL, name text DEFAULT NULL,
+    meta json DEFAULT NULL, notify text DEFAULT NULL, files json DEFAULT NULL,
+    save_to json DEFAULT NULL
+) RETURNS bigint LANGUAGE plpgsql SECURITY DEFINER
+SET search_path = pg_catalog, pg_temp SET jit = off
+AS $$
+#variable_conflict use_variable
+DECLARE
+    known towline.job_types := (
+        SELECT t FROM towline.job_types t WHERE t.name = type AND t.defined AND NOT t.internal);
+    ten_years_s CONSTANT integer := 315360000;
+    job_files text;
+    id bigint;
+BEGIN
+    PERFORM towline.refuse(CASE
+        WHEN known.name IS NULL THEN format('type %L is not in the web''s APP_JOBS', type)
+        WHEN priority NOT BETWEEN 0 AND 255 THEN 'priority must be from 0 (first) to 255'
+        WHEN max_attempts NOT BETWEEN 1 AND 10000 THEN 'max_attempts must be from 1 to 10000'
+        WHEN delay NOT BETWEEN 0 AND ten_years_s THEN 'delay must be from 0 s to ten years'
+        WHEN timeout <= 0 OR timeout > ten_years_s THEN 'timeout must be above 0 s, up to ten years'
+        WHEN delay > 0 AND run_at IS NOT NULL THEN 'delay cannot be given with run_at'
+        WHEN run_at NOT BETWEEN '1970-01-01Z' AND '9998-12-31Z'
+            THEN 'run_at must be between the years 1970 and 9998'
+        WHEN notify IS NOT NULL AND NOT EXISTS (
+            SELECT FROM towline.job_types t WHERE t.name = 'send:' || notify AND t.defined)
+            THEN format('notify %L is not a destination in the web''s APP_JOBS', notify) END),
+        towline.check_json('payload', payload), towline.check_json('meta', meta),
+        towline.check_keys('files', files::jsonb), towline.check_keys('save_to', save_to::jsonb);
+    PERFORM towline.refuse(field || ' must be 1 to 200 characters, without control characters')
+    FROM unnest('{queue,group_name,key,name}'::text[], ARRAY[queue, group_name, key, name])
+        given (field, value)
+    WHERE value !~ '^[^\x01-\x1f]{1,200}$';
+    PERFORM towline.refuse(format('files.%s is missing; give the key of a file in the store', role))
+    FROM unnest(known.inputs) role WHERE files -> role IS NULL;
+    IF files IS NOT NULL OR save_to IS NOT NULL THEN
+        SELECT json_build_object('save_to', coalesce(save_to, '{}'), 'inputs', coalesce(
+            json_object_agg(f.key, json_build_object(
+                'name', substring(f.value FROM '[^/]*$'), 'key', f.value)), '{}'))
+        INTO job_files FROM json_each_text(files) f;
+    END IF;
+
+    SELECT ids[1] INTO id FROM towline.store_jobs(
+        ARRAY[type], ARRAY[coalesce(queue, 'default')], ARRAY[coalesce(priority, 5)::smallint],
+        ARRAY[coalesce(max_attempts, known.max_attempts)], ARRAY[coalesce(timeout, known.timeout_s)],
+        ARRAY[group_name], nullif(ARRAY[key], '{NULL}'), ARRAY[meta::text],
+        nullif(ARRAY[delay], '{NULL}'), nullif(ARRAY[run_at], '{NULL}'),
+        nullif(ARRAY[job_files], '{NULL}'), ARRAY[name],
+        CASE WHEN notify IS NOT NULL THEN ARRAY[json_build_object('notify', notify)::text] END,
+        ARRAY[coalesce(payload::text, '{}')], true);
+    -- Postgres sends this only on commit, and only once however many jobs the transaction has.
+    PERFORM pg_notify('towline', format(
+        '["sql",[["ready",%s]%s]]', to_json(type),
+        CASE WHEN delay IS NOT NULL OR run_at IS NOT NULL THEN ',["scheduled",null]' END));
+    RETURN id;
+END $$;
+REVOKE ALL ON FUNCTION towline.enqueue FROM PUBLIC;
+
+INSERT INTO towline.migrations (version) VALUES (3);

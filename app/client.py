@@ -8,9 +8,8 @@ import tempfile
 import time
 import uuid
 from collections.abc import Iterable, Mapping
-from datetime import datetime
 from pathlib import Path
-from typing import IO, Any, Self, TypedDict, TypeVar, Unpack
+from typing import IO, Any, Self, TypeVar, Unpack
 from urllib.parse import quote
 
 import msgspec
@@ -25,33 +24,21 @@ from app.wire import (
     Environment,
     File,
     Job,
+    JobOptions,
     JobPage,
     NewJob,
+    NewStep,
     Pause,
+    ScheduleInfo,
     Stats,
     Status,
     StoreKey,
 )
 
-__all__ = ["Client", "File", "Job", "NewJob", "Refused", "StoreKey", "TransferError"]
+__all__ = ["Client", "File", "Job", "NewJob", "NewStep", "Refused", "StoreKey", "TransferError"]
 T = TypeVar("T")
 SILENCE_S = 40  # Longer than the web waits for its database.
 TRANSFER_PATIENCE_S = 60
-
-
-class JobOptions(TypedDict, total=False):
-    queue: str | None
-    group: str | None
-    priority: int | None
-    delay: float | None
-    run_at: datetime | None
-    max_attempts: int | None
-    timeout: float | None
-    key: str | None
-    name: str | None
-    meta: Any
-    files: dict[str, str | StoreKey] | None
-    save_to: dict[str, str] | None
 
 
 class Client:
@@ -91,11 +78,16 @@ class Client:
         return await self._call(Job, "GET", f"/v1/jobs/{job_id:d}", query=query, wait_s=wait)
 
     async def wait(self, job_id: int, *, timeout: float | None = None) -> Job:
-        """The job once it has ended, however it ended. Raises TimeoutError after `timeout`."""
+        """The job once it has ended, however it ended; for a chain, the step at which that has.
+
+        Raises TimeoutError after `timeout`.
+        """
         async with asyncio.timeout(timeout):
             while True:
                 job = await self.get(job_id, wait=MAX_WAIT_S)
-                if job.status in ENDED:
+                if job.chain and job.chain.latest != job.id:
+                    job_id = job.chain.latest
+                elif job.status in ENDED:
                     return job
 
     async def jobs(
@@ -120,6 +112,14 @@ class Client:
 
     async def retry(self, job_id: int) -> Job:
         return await self._call(Job, "POST", f"/v1/jobs/{job_id:d}/retry")
+
+    async def replay(self, job_id: int) -> Job:
+        """Sends a delivery that has ended again, under the same webhook-id."""
+        return await self._call(Job, "POST", f"/v1/jobs/{job_id:d}/replay")
+
+    async def schedules(self) -> list[ScheduleInfo]:
+        listed = await self._call(dict[str, list[ScheduleInfo]], "GET", "/v1/schedules")
+        return listed["schedules"]
 
     async def stats(self) -> Stats:
         return await self._call(Stats, "GET", "/v1/stats")

@@ -5,10 +5,10 @@ from typing import Annotated, Literal
 from msgspec import Meta, Raw, Struct
 
 from app.limits import MIB, Limits
-from app.wire import JobFiles, Name, Progress
+from app.wire import Delay, JobFiles, Name, Progress
 
-VERSION = 2
-OLDEST_VERSION = 1  # It knows nothing of files, `once` or `alone`.
+VERSION = 3
+OLDEST_VERSION = 2
 EXCLUSIVE_MARGIN_S = 60  # By this much the lease of a job with rerun = false outlasts its timeout.
 MAX_CLAIM_JOBS = 1000
 MAX_REPORTS = 5000
@@ -28,7 +28,7 @@ def attempt_path(job_id: int, token: int) -> str:
 
 # How a hub job's child ended: the web decides what follows. "released" is also for "cannot tell".
 ChildEnd = Literal["ran", "released", "absent"]
-Reported = Literal["done", "failed", "returned", "interrupted", ChildEnd]
+Reported = Literal["done", "failed", "returned", "interrupted", "snoozed", ChildEnd]
 
 
 class ClaimRequest(Struct):
@@ -90,7 +90,7 @@ class AppList(Struct):
     paths: list[Annotated[str, Meta(max_length=4096, pattern=r"\A/[^\x00]*\Z")]]
 
 
-class Report(Struct, array_like=True, gc=False):
+class Report(Struct, array_like=True, gc=False, omit_defaults=True):
     """How an attempt ended. "returned" never started; "interrupted" did; neither is spent.
 
     An interruption has an error only if the worker's disk was full.
@@ -103,6 +103,7 @@ class Report(Struct, array_like=True, gc=False):
     error: str | None = None
     fatal: bool = False  # Another attempt would fail too.
     publish: bool = False  # The job has outputs to save to keys, if this attempt wins.
+    delay: Delay = 0  # For a snooze, or a failure: the next attempt waits at least this long.
 
 
 class ReportRequest(Struct):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 from app.errors import StartupError
 from app.keys import OUR_FOLDER, why_not_a_key
@@ -169,14 +169,20 @@ def _database(text: str) -> str:
     return EMBEDDED if text.lower() == EMBEDDED else _postgres_url(text)
 
 
+def web_address(text: str) -> SplitResult | None:
+    """The parts of an http:// or https:// URL. None for anything else."""
+    try:
+        url = urlsplit(text)
+        usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
+    except ValueError:
+        return None
+    return url if usable and " " not in text else None
+
+
 def _http_url(wanted: str) -> Callable[[str], str]:
     def parse(text: str) -> str:
-        try:
-            url = urlsplit(text)
-            usable = url.scheme in ("http", "https") and url.hostname and url.port != 0
-        except ValueError:
-            usable = False
-        if not usable or url.username or url.query or url.fragment or " " in text:
+        url = web_address(text)
+        if not url or url.username or url.query or url.fragment:
             raise ValueError(wanted)
         return text.rstrip("/")
 
@@ -265,6 +271,7 @@ class WebSettings(Settings):
     tls_cert: Path | None = _setting(_path, default=None)
     tls_key: Path | None = _setting(_path, default=None)
     lease_seconds: float = _setting(_seconds(0.5), default=60.0)
+    web_job_concurrency: int = _setting(_integer(1, 1000), default=8)
     max_payload_bytes: int = _setting(
         _integer(1024, 256 * MIB), default=_DEFAULT_LIMITS.payload_bytes
     )

@@ -37,7 +37,7 @@ def refusal(response: aiohttp.ClientResponse, content: bytes) -> Refused:
     return Refused(response.status, problem.code, problem.message)
 
 
-def _proxy_for(url: str) -> str | None:
+def proxy_for(url: str) -> str | None:
     """HTTPS_PROXY and its kin. trust_env would send loopback through them too."""
     parts = urlsplit(url)
     if is_loopback(url) or proxy_bypass(parts.netloc):
@@ -56,7 +56,7 @@ class Transport:
             headers={**self._authorization, "Content-Type": "application/json"},
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),
-            proxy=_proxy_for(base_url),
+            proxy=proxy_for(base_url),
         )
 
     async def request(
@@ -120,7 +120,7 @@ class Transport:
             URL(url, encoded=True),  # Any change to it would break its signature.
             headers=headers,
             data=data,
-            proxy=_proxy_for(url),
+            proxy=proxy_for(url),
             allow_redirects=False,
             timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_read=silence_s),
         )

@@ -1,7 +1,7 @@
 """What producers send and receive. The web and the Python client share these types."""
 
 from datetime import datetime
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypedDict
 
 from msgspec import Meta, Struct
 
@@ -13,6 +13,9 @@ LARAVEL_JOB = "laravel.job"
 SHA256_HEADER = "X-Checksum-Sha256"
 MAX_FILES = 1000  # Inputs of one job; and outputs.
 FILE_ROLE = r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}"
+MAX_STEPS = 100
+MOST_ATTEMPTS = 10_000
+DELIVERY_PREFIX = "send:"
 TEN_YEARS_S = 10 * 365 * 86400
 
 # Each description completes the sentence "<field> must be ..." in an error.
@@ -34,7 +37,9 @@ Delay = Annotated[
 Timeout = Annotated[
     float, Meta(gt=0, le=TEN_YEARS_S, description="a number of seconds, above 0, up to ten years")
 ]
-MaxAttempts = Annotated[int, Meta(ge=1, le=10_000, description="a whole number from 1 to 10000")]
+MaxAttempts = Annotated[
+    int, Meta(ge=1, le=MOST_ATTEMPTS, description=f"a whole number from 1 to {MOST_ATTEMPTS}")
+]
 Moment = Annotated[
     datetime, Meta(tz=True, description='a time with its zone, such as "2030-01-31T09:00:00+07:00"')
 ]
@@ -50,8 +55,12 @@ FileName = Annotated[
 ]
 Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z", description="64 lower-case hex digits")]
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
-Outcome = Literal["done", "failed", "cancelled", "lost", "interrupted", "released"]
+Outcome = Literal["done", "failed", "cancelled", "lost", "interrupted", "released", "snoozed"]
 ENDED = frozenset({"done", "failed", "cancelled"})
+
+
+def delivery_type(destination: str) -> str:
+    return DELIVERY_PREFIX + destination
 
 
 class StoreKey(Struct, forbid_unknown_fields=True):
@@ -74,6 +83,24 @@ SaveTo = Annotated[
 ]
 
 
+class NewStep(Struct, forbid_unknown_fields=True, omit_defaults=True):
+    """A later job of a chain. In `files`, a text that is no id names a file of the step before."""
+
+    type: Name
+    payload: Any = {}
+    files: Files | None = None
+    save_to: SaveTo | None = None
+    queue: Name | None = None
+    max_attempts: MaxAttempts | None = None
+    timeout: Timeout | None = None
+
+
+STEPS = Meta(
+    max_length=MAX_STEPS,
+    description=f'a list of up to {MAX_STEPS} steps, such as [{{"type": "doc.index"}}]',
+)
+
+
 class NewJob(Struct, forbid_unknown_fields=True, omit_defaults=True):
     """A job to enqueue. None leaves a field to its default, or to the job type's."""
 
@@ -91,6 +118,25 @@ class NewJob(Struct, forbid_unknown_fields=True, omit_defaults=True):
     files: Files | None = None
     save_to: SaveTo | None = None
     name: Name | None = None
+    notify: Name | None = None
+    then: Annotated[list[NewStep], STEPS] | None = None
+
+
+class JobOptions(TypedDict, total=False):
+    queue: str | None
+    group: str | None
+    priority: int | None
+    delay: float | None
+    run_at: datetime | None
+    max_attempts: int | None
+    timeout: float | None
+    key: str | None
+    name: str | None
+    meta: Any
+    files: dict[str, str | StoreKey] | None
+    save_to: dict[str, str] | None
+    notify: str | None
+    then: list[NewStep] | None
 
 
 class File(Struct, omit_defaults=True):
@@ -185,6 +231,21 @@ class JobSummary(Struct):
     progress: Progress | None
 
 
+class Chain(Struct):
+    id: int  # Of its first job.
+    step: int  # This job's, from 1.
+    steps: int
+    latest: int  # The id of the job that it has come to.
+
+
+class Child(Struct):
+    """A job that another has led to: a decision, a delivery, a next step, or a handler's own."""
+
+    id: int
+    type: str
+    status: Status
+
+
 class Job(JobSummary):
     meta: Any
     payload: Any
@@ -193,6 +254,10 @@ class Job(JobSummary):
     files: dict[str, File]  # Its outputs, once it is done.
     inputs: dict[str, Input]
     save_to: dict[str, str]
+    notify: str | None = None
+    parent: int | None = None
+    chain: Chain | None = None
+    children: list[Child] = []
 
 
 class JobPage(Struct):
@@ -220,10 +285,29 @@ class WorkerInfo(Struct):
     not_claiming: str | None  # Why it takes no jobs, such as a full disk.
 
 
+class Alert(Struct):
+    name: str
+    since: datetime
+    text: str
+
+
+class ScheduleInfo(Struct):
+    name: str
+    cron: str
+    timezone: str
+    job: str
+    next_at: datetime
+    last_at: datetime | None
+    last_job_id: int | None
+    last_status: Status | None
+    skipped_at: datetime | None  # The last tick that found the job before it unfinished.
+
+
 class Stats(Struct):
     jobs: dict[Status, int]
     paused: list[Pause]
     workers: list[WorkerInfo]
+    alerts: list[Alert] = []
 
 
 class Environment(Struct):

@@ -3,6 +3,17 @@
 from app.jobs.context import BlockingContext, Context
 from app.jobs.failures import JobError, ProgramFailed
 from app.jobs.process import Finished
-from app.jobs.python_jobs import job
+from app.jobs.python_jobs import job, on_done, on_failed
+from app.jobs.web_context import WebContext
 
-__all__ = ["BlockingContext", "Context", "Finished", "JobError", "ProgramFailed", "job"]
+__all__ = [
+    "BlockingContext",
+    "Context",
+    "Finished",
+    "JobError",
+    "ProgramFailed",
+    "WebContext",
+    "job",
+    "on_done",
+    "on_failed",
+]

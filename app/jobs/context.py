@@ -7,19 +7,19 @@ import os
 import signal
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from msgspec.structs import astuple
 
 from app.jobs import sandbox
-from app.jobs.failures import JobError, ProgramFailed
+from app.jobs.failures import JobError, ProgramFailed, Snooze
 from app.jobs.job_type import JobType
 from app.jobs.process import Finished, run_program
 from app.jobs.scratch import Scratch
 from app.jobs.watchdog_program import boot_clock
 from app.limits import MAX_PROGRESS_CHARACTERS, excerpt
 from app.protocol import ClaimedJob
-from app.wire import Progress
+from app.wire import TEN_YEARS_S, Progress
 
 if TYPE_CHECKING:
     from app.jobs.runner import Runner
@@ -45,7 +45,7 @@ def _progress(fraction: float | None, message: str | None) -> Progress:
     return Progress(known, message and excerpt(message, MAX_PROGRESS_CHARACTERS))
 
 
-class _JobFacts:
+class JobFacts:
     __slots__ = ("_job",)
     _job: ClaimedJob
 
@@ -77,8 +77,14 @@ class _JobFacts:
         inputs = self._job.files.inputs if self._job.files else {}
         return {role: given.name for role, given in inputs.items()}
 
+    def snooze(self, seconds: float) -> NoReturn:
+        """Ends the attempt unspent, and has the job run again after that long."""
+        if not (isinstance(seconds, int | float) and 0 <= seconds <= TEN_YEARS_S):
+            raise JobError("ctx.snooze takes a number of seconds, from 0 to ten years", fatal=True)
+        raise Snooze(float(seconds))
 
-class Context(_JobFacts):
+
+class Context(JobFacts):
     """For an `async def` handler."""
 
     __slots__ = ("_callers", "_job_type", "_runner")
@@ -190,7 +196,7 @@ class Context(_JobFacts):
         return done
 
 
-class BlockingContext(_JobFacts):
+class BlockingContext(JobFacts):
     """For a plain `def` handler: the same as Context, without `await`."""
 
     __slots__ = ("_ask_worker",)

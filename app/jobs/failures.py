@@ -2,7 +2,7 @@
 
 import signal
 import traceback
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from app.limits import OverLimit, excerpt
 from app.protocol import ChildEnd
@@ -14,6 +14,13 @@ class JobError(Exception):
     def __init__(self, message: str, *, fatal: bool = False) -> None:
         super().__init__(message)
         self.fatal = fatal
+
+
+class Snooze(BaseException):
+    """Not an Exception, so that a handler's own `except Exception` lets it through."""
+
+    def __init__(self, seconds: float) -> None:
+        self.seconds = seconds
 
 
 class EndsAs(Exception):
@@ -43,9 +50,10 @@ class Failure(Exception):
     public: str
     private: str
     fatal: bool
+    snooze_s: float | None = None  # Set if the handler only asked to run again later.
 
-    def __reduce__(self) -> tuple[type["Failure"], tuple[str, str, bool]]:
-        return Failure, (self.public, self.private, self.fatal)
+    def __reduce__(self) -> tuple[type["Failure"], tuple[object, ...]]:
+        return Failure, astuple(self)
 
     @classmethod
     def of(cls, error: BaseException) -> "Failure":
@@ -55,6 +63,8 @@ class Failure(Exception):
         match error:
             case Failure():
                 return error
+            case Snooze():
+                return cls("", "", fatal=False, snooze_s=error.seconds)
             case JobError():
                 cause = _story(error.__cause__) if error.__cause__ else ""
                 return cls(str(error) or "JobError", cause, error.fatal)

@@ -31,8 +31,25 @@ MAX_DOUBLED_BACKOFF_S = 3600
 _INHERITED = re.compile(r"PATH|HOME|USER|LOGNAME|LANG|LANGUAGE|LC_\w+|TZ|TMPDIR")
 
 Text = Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]
-_Flag = Annotated[bool, Meta(description="true or false, without quotes")]
-_Variable = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]*\Z")]
+Flag = Annotated[bool, Meta(description="true or false, without quotes")]
+Variable = Annotated[str, Meta(pattern=r"\A[A-Za-z_][A-Za-z0-9_]*\Z")]
+Count = Annotated[int, Meta(ge=1, le=10**9, description="a whole number, 1 or more")]
+Backoff = Annotated[
+    Delay | Annotated[list[Delay], Meta(min_length=1)],
+    Meta(description="the first wait in seconds, or a list of waits such as [10, 60]"),
+]
+_RATE = (
+    r"\A([1-9][0-9]{0,8}) ?/ ?([1-9][0-9]{0,3})? ?"
+    r"(s|sec|seconds?|m|min|minutes?|h|hours?|d|days?)\Z"
+)
+Rate = Annotated[
+    str, Meta(pattern=_RATE, description='jobs in a time, such as "10/s", "100/min" or "5/2h"')
+]
+
+
+def jobs_and_window(rate: str) -> tuple[int, float]:
+    ((jobs, units, unit),) = re.findall(_RATE, rate)
+    return int(jobs), int(units or 1) * {"s": 1, "m": 60, "h": 3600, "d": 86400}[unit[0]]
 
 
 class Options(Struct, forbid_unknown_fields=True, frozen=True, omit_defaults=True):
@@ -40,33 +57,32 @@ class Options(Struct, forbid_unknown_fields=True, frozen=True, omit_defaults=Tru
 
     timeout: Timeout = 600
     max_attempts: MaxAttempts = 3
-    backoff: Annotated[
-        Delay | Annotated[list[Delay], Meta(min_length=1)],
-        Meta(description="the first wait in seconds, or a list of waits such as [10, 60]"),
-    ] = 5
+    backoff: Backoff = 5
     params: Annotated[
         dict[str, str],
         Meta(description="a table of patterns such as { size = '\\d+' }; quote a name with dots"),
     ] = {}
     requires: Annotated[list[Text], Meta(description='a list of programs such as ["ffmpeg"]')] = []
     imports: Annotated[
-        list[_Variable], Meta(description='a list of Python modules such as ["numpy"]')
+        list[Variable], Meta(description='a list of Python modules such as ["numpy"]')
     ] = []
     inputs: Annotated[list[FileRole], Meta(description='a list of names such as ["source"]')] = []
     outputs: Annotated[
         dict[FileRole, FileName],
         Meta(description='a table of file names such as { thumb = "thumb.jpg" }'),
     ] = {}
-    concurrency: Annotated[int, Meta(ge=1, description="a whole number, 1 or more")] | None = None
-    rerun: _Flag = True
-    sandbox: _Flag = False
-    report_output: _Flag = False
+    concurrency: Count | None = None
+    limit: Count | None = None
+    rate: Rate | None = None
+    rerun: Flag = True
+    sandbox: Flag = False
+    report_output: Flag = False
     cwd: Annotated[Text, Meta(description="a folder, in quotes")] = "."
     env: Annotated[
-        dict[_Variable, Text], Meta(description='a table of texts such as { THREADS = "1" }')
+        dict[Variable, Text], Meta(description='a table of texts such as { THREADS = "1" }')
     ] = {}
     pass_env: Annotated[
-        list[_Variable], Meta(description='a list of variable names such as ["OPENAI_API_KEY"]')
+        list[Variable], Meta(description='a list of variable names such as ["OPENAI_API_KEY"]')
     ] = []
     nice: Annotated[int, Meta(ge=0, le=19, description="a whole number from 0 to 19")] = 0
     memory: (
@@ -110,6 +126,10 @@ class JobType:
     own_timeout_s: float = 0  # Its handler keeps the timeout itself, and gets this long to do so.
     internal: bool = False  # Only Towline makes its jobs.
     built_in: bool = False
+    on_web: bool = False
+    web_handler: Callable[[Any, Any], Awaitable[Any]] | None = None
+    decides_on: str | None = None  # For a decision: the type whose jobs it follows.
+    withheld: frozenset[str] = frozenset()  # Variables that hold the web's secrets.
     _programs: dict[str, str] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -169,6 +189,8 @@ class JobType:
 
     def why_not_here(self) -> str | None:
         """What keeps this machine from running the type, if anything does."""
+        if self.on_web:
+            return "it runs on the web"
         if self.handler is None:
             return "it has no `run`, so it is for workers in other languages"
         if self.settings and (lacking := self.needs(self.settings)):
@@ -185,11 +207,12 @@ class JobType:
         return sandbox.why_unavailable() if self.options.sandbox else None
 
 
+def least_retry_delay_s(backoff: float | list[float], attempt: int) -> float:
+    if isinstance(backoff, list):
+        return backoff[min(attempt, len(backoff)) - 1]
+    return min(backoff * 2.0 ** min(attempt - 1, 40), max(backoff, MAX_DOUBLED_BACKOFF_S))
+
+
 def retry_delay_s(options: Options, attempt: int) -> float:
     """The wait after a failed attempt. Jitter only adds, so a stated wait is always kept."""
-    backoff = options.backoff
-    if isinstance(backoff, list):
-        delay = backoff[min(attempt, len(backoff)) - 1]
-    else:
-        delay = min(backoff * 2 ** min(attempt - 1, 40), max(backoff, MAX_DOUBLED_BACKOFF_S))
-    return delay * random.uniform(1, 1.25)
+    return least_retry_delay_s(options.backoff, attempt) * random.uniform(1, 1.25)

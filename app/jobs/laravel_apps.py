@@ -100,13 +100,14 @@ def choose_php(app: str, binaries: Mapping[str, str]) -> str:
     )
 
 
-def child_environment(app: str) -> dict[str, str]:
+def child_environment(app: str, secrets: frozenset[str]) -> dict[str, str]:
     """Ours, less what is secret, and what would beat the app's own .env."""
     try:
         theirs = Path(app, ".env").read_text(encoding="utf-8-sig", errors="replace")
     except OSError:
         theirs = ""
     withheld = {*_DOTENV_NAME.findall(theirs), *DOTENV_NAMES, *SETTING_NAMES, *_POSTGRES_SECRETS}
+    withheld |= secrets
     return {
         name: value
         for name, value in os.environ.items()

@@ -91,7 +91,7 @@ async def _start_child(ctx: Context, job: LaravelJob, app: str, php: str, run: b
         return await run_program(
             [*job_type.launcher, php, _CHILD],
             stdin=b"%b\n%b" % (run, job.payload.encode()),
-            env=laravel_apps.child_environment(app)
+            env=laravel_apps.child_environment(app, job_type.withheld)
             | job_type.options.env
             | {"TOWLINE_JOB_ID": str(ctx.job_id)},
             cwd=app,

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import msgspec
@@ -11,6 +12,7 @@ from app.jobs.failures import JobError
 from app.validation import explain
 
 PLACEHOLDER = re.compile(r"\{(payload(?:\.[^\s{}.]+)*|(?:in|out)\.[^\s{}]+)\}")
+PREVIOUS = "previous"  # In a step of a chain, the field that has the result of the one before.
 MAX_ARGUMENT_BYTES = 100_000  # Linux refuses to start a program with an argument over 128 KiB.
 _decode_object = msgspec.json.Decoder(dict[str, Raw]).decode
 
@@ -35,13 +37,31 @@ class PayloadFields:
             name: re.compile(params[key]) for name, key in keys.items() if key in params
         }
 
-    def read(self, payload: Raw) -> dict[str, str]:
-        """Each field as text. Raises BadPayload if one is missing or does not match."""
-        if self._kind is not None:
+    @cached_property
+    def _declared(self) -> dict[str, bool] | None:
+        """For a payload type that has fields: whether each is required."""
+        info = None if self._kind is None else msgspec.inspect.type_info(self._kind)
+        fields = getattr(info, "fields", None)
+        return None if fields is None else {one.encode_name: one.required for one in fields}
+
+    @property
+    def allows_previous(self) -> bool:
+        return self._kind is None or PREVIOUS in (self._declared or ())
+
+    def read(self, payload: Raw, *, before_previous: bool = False) -> dict[str, str]:
+        """Each field as text. Raises BadPayload if one is missing or does not match.
+
+        `before_previous` passes over whatever depends on the result of an earlier step.
+        """
+        names = self.names
+        if before_previous:
+            names = [name for name in names if name.split(".")[1:2] not in ([], [PREVIOUS])]
+        if self._kind is not None and not (before_previous and (self._declared or {})[PREVIOUS]):
             self._check_kind(payload)
-        values = {name: _text_of(payload, name) for name in self.names}
-        for name, pattern in self.patterns.items():
-            value = values[name]
+        values = {name: _text_of(payload, name) for name in names}
+        for name, value in values.items():
+            if not (pattern := self.patterns.get(name)):
+                continue
             if len(value.encode()) > MAX_ARGUMENT_BYTES or "\0" in value:
                 raise BadPayload(
                     f"{name} must be at most {MAX_ARGUMENT_BYTES:,} bytes, without NUL"

@@ -10,7 +10,7 @@ import types
 from collections.abc import Awaitable, Callable, Generator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, ParamSpec, Protocol, TypeVar
 
 import msgspec
 from msgspec import Raw
@@ -21,6 +21,8 @@ from app.jobs.job_type import Handler, JobType, Options, read_options
 from app.jobs.values import decode_payload
 
 F = TypeVar("F", bound=Callable[..., Any])
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -30,28 +32,67 @@ class Definition:
     options: dict[str, Any]
     payload_type: Any
     importing: set[str]  # The modules that were being imported when it was defined.
+    side: str = "worker"
+    decides_on: str | None = None
 
 
 _definitions: list[Definition] = []
 
 
-def job(name: str, *, payload: Any = None, **options: Any) -> Callable[[F], F]:
+class JobFunction(Protocol[P, R_co]):
+    """The function itself, with a decorator for each of its decisions."""
+
+    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R_co: ...
+
+    def on_done(self, function: F | None = None, /, **options: Any) -> Any: ...
+
+    def on_failed(self, function: F | None = None, /, **options: Any) -> Any: ...
+
+
+def job(
+    name: str, *, payload: Any = None, side: Literal["worker", "web"] = "worker", **options: Any
+) -> Callable[[Callable[P, R_co]], JobFunction[P, R_co]]:
     """Makes `function(ctx, payload)` a job type, with the options that jobs.toml has.
 
     `payload` is a type that msgspec can decode, such as a dataclass. Posts are checked against it.
     """
     if not isinstance(name, str):
         raise TypeError('@job needs a name: write @job("invoice.read")')
+    if side not in ("worker", "web"):
+        raise TypeError('side must be "worker" or "web"')
 
-    def define(function: F) -> F:
-        frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-        importing = {
-            f.f_globals.get("__name__", "") for f in frames if f.f_code.co_name == "<module>"
-        }
-        _definitions.append(Definition(name, function, options, payload, importing))
+    def define(function: Any) -> Any:
+        _definitions.append(Definition(name, function, options, payload, _importing(), side))
+        function.on_done = functools.partial(_decision, name, "on_done")
+        function.on_failed = functools.partial(_decision, name, "on_failed")
         return function
 
     return define
+
+
+def on_done(job_type: str, **options: Any) -> Callable[[F], F]:
+    """Has the web run `function(ctx, result)` after each job of any type, built in or not."""
+    return functools.partial(_decision, job_type, "on_done", **options)
+
+
+def on_failed(job_type: str, **options: Any) -> Callable[[F], F]:
+    """Has the web run `function(ctx, error)` after each job that has failed for good."""
+    return functools.partial(_decision, job_type, "on_failed", **options)
+
+
+def _decision(about: str, when: str, function: Any = None, /, **options: Any) -> Any:
+    if not isinstance(about, str):
+        raise TypeError(f'@{when} needs the name of a job type: write @{when}("doc.index")')
+    if function is None:
+        return functools.partial(_decision, about, when, **options)
+    name = f"{about}:{when}"
+    _definitions.append(Definition(name, function, options, None, _importing(), "web", about))
+    return function
+
+
+def _importing() -> set[str]:
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return {f.f_globals.get("__name__", "") for f in frames if f.f_code.co_name == "<module>"}
 
 
 @functools.cache
@@ -122,13 +163,33 @@ def _job_type(definition: Definition, file: Path) -> JobType:
             msgspec.json.Decoder(kind)
         except (TypeError, NameError) as error:
             raise StartupError(f"{where}: payload must be a type for JSON: {error}") from None
-    handler, source = _handler(function), _source(function, file)
-    return JobType(definition.name, options, handler, file, source, payload_type=kind)
+    source = _source(function, file)
+    if definition.side == "worker":
+        return JobType(
+            definition.name, options, _handler(function), file, source, payload_type=kind
+        )
+    if not _is_async(function):
+        raise StartupError(f"{where}: it runs on the web, which it must not block; use async def")
+    return JobType(
+        definition.name,
+        options,
+        None,
+        file,
+        source,
+        payload_type=kind,
+        internal=definition.decides_on is not None,
+        on_web=True,
+        web_handler=function,
+        decides_on=definition.decides_on,
+    )
+
+
+def _is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(inspect.unwrap(function, stop=inspect.iscoroutinefunction))
 
 
 def _handler(function: Callable[..., Any]) -> Handler:
-    is_async = inspect.iscoroutinefunction
-    in_worker = is_async(inspect.unwrap(function, stop=is_async))
+    in_worker = _is_async(function)
 
     def call(ctx: Context, payload: Raw) -> Any:
         job_type = ctx._job_type

@@ -72,15 +72,15 @@ class Runner:
         except GeneratorExit:
             raise
         except BaseException as error:
-            failure = Failure.of(error)
             ours = asyncio.current_task()
-            if not (isinstance(error, asyncio.CancelledError) and ours and ours.cancelling()):
-                log_failure(job, failure.text(with_output=True))
+            if isinstance(error, asyncio.CancelledError) and ours and ours.cancelling():
+                return Report(job.job_id, job.token, "interrupted")
+            failure = Failure.of(error)
+        report = failure_report(job, failure, with_output=job_type.options.report_output)
         # Unlike a plain failure, an interruption would leave a `once` job's outcome unknown.
-        if not job.once and self._ran_out_of_disk(job, failure):
+        if report.outcome == "failed" and not job.once and self._ran_out_of_disk(job, failure):
             return Report(job.job_id, job.token, "interrupted", error=DISK_FULL)
-        text = failure.text(with_output=job_type.options.report_output)
-        return Report(job.job_id, job.token, "failed", error=text, fatal=failure.fatal)
+        return report
 
     def _ran_out_of_disk(self, job: ClaimedJob, failure: Failure) -> bool:
         """A program may have removed what it could not finish, so its complaint counts too."""
@@ -106,6 +106,15 @@ async def _stop_strays(tasks: list[asyncio.Task[Any]]) -> None:
         if not task.cancelling():  # A second cancel would end its grace.
             task.cancel()
     await asyncio.wait(tasks, timeout=TERM_GRACE_S + 1)
+
+
+def failure_report(job: ClaimedJob, failure: Failure, *, with_output: bool) -> Report:
+    """The whole story goes to the log of the side that ran it."""
+    if failure.snooze_s is not None:
+        return Report(job.job_id, job.token, "snoozed", delay=failure.snooze_s)
+    log_failure(job, failure.text(with_output=True))
+    text = failure.text(with_output=with_output)
+    return Report(job.job_id, job.token, "failed", error=text, fatal=failure.fatal)
 
 
 def log_failure(job: ClaimedJob, story: str) -> None:

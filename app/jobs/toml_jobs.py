@@ -15,6 +15,8 @@ from app.jobs.job_type import JobType, Options, Text, read_options
 from app.jobs.payload_fields import PLACEHOLDER, fill
 from app.wire import FILE_ROLE
 
+_SECTIONS = {"jobs", "destinations", "hooks", "schedules", "alerts"}
+
 
 class Program(Options, frozen=True):
     run: Annotated[
@@ -35,8 +37,7 @@ class Program(Options, frozen=True):
         return [name.removeprefix(side) for name in self.placeholders(side)]
 
 
-def read_tables(file: Path) -> dict[str, dict[str, Any]]:
-    """Each job's table, by name, not yet checked."""
+def read_document(file: Path) -> dict[str, Any]:
     try:
         document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except UnicodeError:
@@ -44,8 +45,28 @@ def read_tables(file: Path) -> dict[str, dict[str, Any]]:
     except tomllib.TOMLDecodeError as error:
         hint = "; put a pattern in single quotes: '\\d+'" if "Unescaped" in str(error) else ""
         raise StartupError(f"{file} is not valid TOML: {error}{hint}") from None
-    for section in document.keys() - {"jobs"}:
-        raise StartupError(f"{file}: {section} is not known; {did_you_mean(section, ['jobs'])}")
+    for section in document.keys() - _SECTIONS:
+        raise StartupError(f"{file}: {section} is not known; {did_you_mean(section, _SECTIONS)}")
+    return document
+
+
+def named_tables(document: dict[str, Any], section: str, file: Path) -> dict[str, dict[str, Any]]:
+    """Each destination, hook or schedule, by name, not yet checked."""
+    tables, line = document.get(section, {}), f"a line like [{section}.name]"
+    if not isinstance(tables, dict):
+        raise StartupError(f"{file}: {section}: start each with {line}")
+    for name, table in tables.items():
+        if not isinstance(table, dict):
+            raise StartupError(f"{file}: {section}.{name}: put it below {line}")
+        if not re.fullmatch(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}", name):
+            raise StartupError(
+                f"{file}: [{section}.{name!r}]: name it with up to 64 letters, digits, _ . and -"
+            )
+    return tables
+
+
+def read_tables(document: dict[str, Any], file: Path) -> dict[str, dict[str, Any]]:
+    """Each job's table, by name, not yet checked."""
     tables = document.get("jobs", {})
     if not isinstance(tables, dict):
         raise StartupError(f'{file}: jobs: start each job with a line like [jobs."text.upper"]')

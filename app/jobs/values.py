@@ -21,10 +21,10 @@ def decode_payload(payload: Raw, kind: Any = None) -> Any:
         raise JobError("the payload holds a number too large for Python", fatal=True) from error
 
 
-def encode_result(value: object) -> Raw:
+def encode_result(value: object, what: str = "the result") -> Raw:
     try:
         return Raw(_encode(value))
     except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
         # Running the handler again would repeat its side effects, and return the same.
         problem = "text that is not valid Unicode" if isinstance(error, UnicodeError) else error
-        raise JobError(f"the result cannot be sent as JSON: {problem}", fatal=True) from error
+        raise JobError(f"{what} cannot be sent as JSON: {problem}", fatal=True) from error

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import logging
 import weakref
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -47,6 +47,7 @@ class Database:
     queries: "asyncpg.Pool[asyncpg.Record]"  # Plans each statement for the tables as they are now.
     scans: "asyncpg.Pool[asyncpg.Record]"  # The same, for what takes longer as the tables grow.
     transactions: "asyncpg.Pool[asyncpg.Record]"  # Held while something else, a store, answers.
+    handlers: "asyncpg.Pool[asyncpg.Record]"  # For ctx.db, so it can starve nothing else.
 
 
 class _Breaker:
@@ -96,6 +97,11 @@ async def _keep_as_is(connection: object) -> None:
     """We leave no session state behind, so the pool's reset would be a wasted round trip."""
 
 
+def _clean_up(pooled: bool) -> Callable[[Any], Awaitable[None]]:
+    """Users' code may leave session state. Behind PgBouncer the session is no longer ours."""
+    return _keep_as_is if pooled else lambda connection: connection.execute("DISCARD ALL")
+
+
 @contextlib.asynccontextmanager
 async def open_database(url: str, *, pooled: bool = False) -> AsyncIterator[Database]:
     """Connects and migrates. `pooled` is for PgBouncer, which keeps no state for a session."""
@@ -115,12 +121,14 @@ async def open_database(url: str, *, pooled: bool = False) -> AsyncIterator[Data
     options |= {"min_size": 0, "command_timeout": STATEMENT_TIMEOUT_S}
     options |= {"connect": breaker.connect, "reset": _keep_as_is}
     cached: dict[str, Any] = options | {"statement_cache_size": 0 if pooled else 100}
+    for_handlers: dict[str, Any] = options | {"reset": _clean_up(pooled)}
     database = Database(
         await asyncpg.create_pool(url, max_size=4, **cached),
         await asyncpg.create_pool(url, max_size=6, **cached),
         await asyncpg.create_pool(url, max_size=3, **options),
         await asyncpg.create_pool(url, max_size=3, **options),
         await asyncpg.create_pool(url, max_size=3, **options),
+        await asyncpg.create_pool(url, max_size=3, **for_handlers),
     )
     watching = asyncio.create_task(breaker.watch_forever(), name="ping")
     try:

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 import asyncpg
+import msgspec
 from msgspec import Raw, Struct
 from msgspec.structs import astuple
 
@@ -15,22 +16,45 @@ from app.queue.database import Connection, Database
 FileGone = asyncpg.ForeignKeyViolationError  # The only foreign key is from inputs to files.
 
 
+class StepRow(Struct):
+    """A checked step of a chain, as towline.follow reads it. It is stored, so fields must stay."""
+
+    type: str
+    queue: str | None
+    max_attempts: int
+    timeout_s: float
+    payload: str
+    takes_result: bool  # Then the payload is cut off at the place for the result.
+    takes: dict[str, str]  # For an input, the name of a file of the step before.
+    takes_outputs: bool  # All of them, under their own names.
+    files: str | None = None
+
+
+class Link(Struct, omit_defaults=True):
+    """A row of towline.links."""
+
+    notify: str | None = None
+    steps: list[StepRow] | None = None
+    parent_id: int | None = None
+
+
 class JobRow(Struct, gc=False):
-    """A checked job with its defaults filled in. In the order of towline.enqueue's arguments."""
+    """A checked job with its defaults filled in. In the order of towline.store_jobs's arguments."""
 
     type: str
     queue: str
     priority: int
     max_attempts: int
     timeout_s: float
-    group: str | None
-    key: str | None
-    meta: str | None
-    delay_s: float | None
-    run_at: datetime | None
-    files: str | None
-    name: str | None
-    payload: str
+    group: str | None = None
+    key: str | None = None
+    meta: str | None = None
+    delay_s: float | None = None
+    run_at: datetime | None = None
+    files: str | None = None
+    name: str | None = None
+    link: Link | None = None
+    payload: str = "{}"
 
 
 class Stored(NamedTuple):
@@ -39,17 +63,22 @@ class Stored(NamedTuple):
     any_delayed: bool = False
 
 
-async def enqueue(db: Database, jobs: Sequence[JobRow]) -> Stored:
-    """One commit."""
+_STORE = f"SELECT * FROM towline.store_jobs({', '.join(f'${n}' for n in range(1, 16))})"
+
+
+async def enqueue(
+    db: Database, jobs: Sequence[JobRow], transaction: Connection | None = None
+) -> Stored:
+    """One commit. Only within a transaction does it wait for a key that another holds."""
     columns = list(zip(*map(astuple, jobs), strict=True))
     # Most columns hold one value throughout, and asyncpg is slow to encode an array's elements.
     always = [one[:1] if one.count(one[0]) == len(one) else one for one in columns[:5]]
     optional = [one if any(one) else None for one in columns[5:12]]
-    row = await db.inserts.fetchrow(
-        "SELECT * FROM towline.enqueue($1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, $13)",
-        *always,
-        *optional,
-        columns[12],
+    links = None
+    if any(columns[12]):
+        links = [link and msgspec.json.encode(link).decode() for link in columns[12]]
+    row = await (transaction or db.inserts).fetchrow(
+        _STORE, *always, *optional, links, columns[13], transaction is not None
     )
     assert row
     return Stored(row["ids"], [i - 1 for i in row["duplicates"] or ()], any(optional[3:5]))
@@ -80,7 +109,7 @@ _HAND_OFF = """
 
 
 async def hand_off(connection: Connection, job: JobRow, claim: Claim) -> ClaimedJob | None:
-    """Stores a job, due and without files, as claimed. Does nothing if it is paused or a repeat."""
+    """Stores a plain job that is due as claimed. Does nothing if it is paused or a repeat."""
     job_id = await connection.fetchval(
         _HAND_OFF, *astuple(job)[:8], job.payload, *claim.holder, job.name
     )

@@ -7,10 +7,10 @@ import asyncpg
 import msgspec
 from msgspec import Raw
 
-from app.queue.attempts import decode_files
 from app.queue.database import Database
-from app.wire import File, Job, JobSummary, PastAttempt, Progress, Status
+from app.wire import Child, Job, JobSummary, Progress, Status
 
+MOST_CHILDREN_SHOWN = 100
 _SUMMARY = """
     id, type, queue, group_name AS "group", priority, key, name, status, attempts, max_attempts,
     timeout_s AS timeout, created_at, due_at AS run_at, started_at, finished_at, worker, error,
@@ -45,26 +45,45 @@ _NEWEST_IDS: dict[Status | None, str] = {
 
 async def get(db: Database, job_id: int) -> Job | None:
     row = await db.functions.fetchrow(
-        f"""
-        SELECT {_SUMMARY}, meta, payload, result, towline.history(id), towline.outputs(id), files
-        FROM towline.jobs_by_id(ARRAY[$1::bigint])
+        """
+        SELECT facts, meta, payload, result, (
+            SELECT json_agg(child) FROM (SELECT id, type, status FROM towline.jobs_by_id(ARRAY(
+                SELECT job_id FROM towline.links WHERE parent_id = $1 ORDER BY job_id LIMIT $2))
+            ) child)
+        FROM towline.describe(ARRAY[$1::bigint])
         """,
         job_id,
+        MOST_CHILDREN_SHOWN,
     )
     if row is None:
         return None
-    *summary, meta, payload, result, history, outputs, files = row
-    given = decode_files(files or "{}")
-    return Job(
-        **msgspec.structs.asdict(_summary(summary)),
-        meta=Raw(meta or "null"),
-        payload=Raw(payload),
-        result=Raw(result or "null"),
-        history=msgspec.json.decode(history, type=list[PastAttempt]),
-        files=msgspec.json.decode(outputs, type=dict[str, File]),
-        inputs=given.inputs,
-        save_to=given.save_to,
+    facts, meta, payload, result, children = row
+    empty = dict.fromkeys(["meta", "payload", "result"])
+    job = msgspec.convert(msgspec.json.decode(facts) | empty, Job)
+    job.meta, job.payload, job.result = Raw(meta or "null"), Raw(payload), Raw(result or "null")
+    job.children = msgspec.json.decode(children or "[]", type=list[Child])
+    return job
+
+
+async def latest_step(db: Database, job_id: int) -> asyncpg.Record | None:
+    """The `id`, `type` and `status` of the job that its chain has come to, or else its own."""
+    query = "SELECT id, type, status FROM towline.jobs_by_id(ARRAY[towline.latest_step($1)])"
+    return await db.functions.fetchrow(query, job_id)
+
+
+async def why_put_off(db: Database, job_ids: Collection[int]) -> dict[int, str]:
+    """For each delayed job: "stopping" while a cancelled run may go on, or its last outcome."""
+    rows = await db.queries.fetch(
+        """
+        SELECT id, coalesce(
+            (SELECT 'stopping' FROM towline.stopping WHERE job_id = id AND until > now()),
+            (SELECT outcome::text FROM towline.past_attempts WHERE job_id = id
+             ORDER BY finished_at DESC LIMIT 1))
+        FROM unnest($1::bigint[]) id
+        """,
+        job_ids,
     )
+    return {row[0]: row[1] for row in rows}
 
 
 def _summary(columns: Iterable[Any]) -> JobSummary:
@@ -108,9 +127,10 @@ async def cancel(db: Database, job_id: int) -> asyncpg.Record:
     return row
 
 
-async def retry(db: Database, job_id: int) -> list[str] | None:
+async def retry(db: Database, job_id: int, *, even_if_done: bool = False) -> list[str] | None:
     """The types that are now ready, or None if the job cannot be retried."""
-    types: list[str] | None = await db.functions.fetchval("SELECT towline.retry($1)", job_id)
+    query = "SELECT towline.retry($1, $2)"
+    types: list[str] | None = await db.functions.fetchval(query, job_id, even_if_done)
     return types
 
 

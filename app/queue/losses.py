@@ -85,11 +85,6 @@ async def hold_lost_jobs(db: Database, hold_s: float) -> None:
 async def confirm_stops(
     db: Database, attempts: Collection[AttemptId], instances: Collection[int] = ()
 ) -> bool:
-    """Whether a retry was waiting for any of them."""
+    """Whether anything may have been waiting for one of them."""
     query = "SELECT towline.confirm_stops($1, $2, $3)"
     return bool(await db.functions.fetchval(query, *_columns(attempts), instances))
-
-
-async def still_stopping(db: Database, job_ids: Collection[int]) -> set[int]:
-    query = "SELECT job_id FROM towline.stopping WHERE job_id = ANY ($1) AND until > now()"
-    return {row[0] for row in await db.queries.fetch(query, job_ids)}

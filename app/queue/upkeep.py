@@ -1,5 +1,7 @@
 """Statements for the chores and the health check. Any number of web processes may run them."""
 
+from datetime import datetime
+
 from app.queue.database import Database
 
 FORGET_WORKERS_DAYS = 7
@@ -88,6 +90,11 @@ async def vacuum_blocker(db: Database) -> tuple[str, str] | None:
         """
     )
     return None if row is None else (row[0], row[1])
+
+
+async def now(db: Database) -> datetime:
+    moment: datetime = await db.functions.fetchval("SELECT now()")
+    return moment
 
 
 async def ping(db: Database) -> None:

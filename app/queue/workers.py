@@ -99,6 +99,7 @@ async def known(db: Database, lease_s: float, fingerprints: Mapping[str, str]) -
             FROM towline.workers w LEFT JOIN (
                 SELECT instance, count(*) AS jobs FROM towline.running GROUP BY instance
             ) r USING (instance)
+            WHERE instance >= 0
         )
         SELECT name, online, seen_at, types, queues, concurrency, running, ARRAY(
             SELECT key FROM jsonb_each_text(definitions) WHERE value <> $2::jsonb ->> key),

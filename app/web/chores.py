@@ -9,14 +9,16 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from app.protocol import Report
-from app.queue import losses, upkeep, workers
+from app.queue import job_types, losses, upkeep, workers
 from app.queue.database import DATABASE_ERRORS, Database
 from app.tasks import wait_for
+from app.web.alerts import Alerter
 from app.web.claims import Claims
 from app.web.hints import POLL_EVERY_S, Hints
 from app.web.hub import Hub
 from app.web.outcomes import Outcomes
 from app.web.retention import Retention
+from app.web.schedules import Schedules
 from app.web.vacuum import Vacuum
 
 log = logging.getLogger("towline.web")
@@ -32,11 +34,14 @@ class Chores:
         outcomes: Outcomes,
         retention: Retention,
         hub: Hub,
+        schedules: Schedules,
+        alerter: Alerter,
         hints: Hints,
         lease_s: float,
     ) -> None:
         self._db, self._claims, self._outcomes, self._hints = db, claims, outcomes, hints
         self._retention, self._hub, self._lease_s = retention, hub, lease_s
+        self._schedules, self._alerter = schedules, alerter
         self._scheduled = asyncio.Event()
         self._listening_since = self._looked_at = time.monotonic()
         self._candidate, self._leading = secrets.randbits(63), asyncio.Event()
@@ -44,13 +49,15 @@ class Chores:
         hints.on("scheduled", lambda _: self._scheduled.set())
 
     def loops(self) -> dict[str, Coroutine[Any, Any, None]]:
-        """Every web promotes, so that jobs fall due on time even while there is no leader."""
+        """Every web promotes and ticks, so that jobs are on time even with no leader."""
         return {
             "elect": self._repeat(self.elect),
             "promote": self._repeat(self.promote, self._scheduled),
+            "schedules": self._repeat(self._schedules.tick),
             "claimers": self._repeat(self.record_claimers),
             "vacuum": self._repeat(Vacuum(self._db, self._claims, self._lease_s).vacuum),
             "release": self._repeat(self.release_stale, leader_only=True),
+            "alerts": self._repeat(self.check_alerts, leader_only=True),
             "tidy": self._repeat(self.tidy, leader_only=True),
             "prune": self._repeat(self._retention.prune_jobs, leader_only=True),
             "sweep": self._repeat(self._retention.sweep_files, leader_only=True),
@@ -114,10 +121,14 @@ class Chores:
             self._recorded |= {claim.instance: now for claim in due}
         return 0.25
 
+    async def check_alerts(self) -> float:
+        return await self._alerter.check(could_hear_workers=self._note_listening() > self._lease_s)
+
     async def tidy(self) -> float:
         await upkeep.fold_tallies(self._db)
         await upkeep.forget_old_workers(self._db)
         await upkeep.forget_old_stops(self._db)
+        await job_types.forget_old_starts(self._db)
         return 30
 
     async def _repeat(

@@ -5,6 +5,8 @@ import random
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 
+from app.jobs.job_type import jobs_and_window
+from app.jobs.registry import Registry
 from app.protocol import ClaimedJob
 from app.queue import attempts
 from app.queue.attempts import Claim, Turns
@@ -13,6 +15,7 @@ from app.queue.enqueue import JobRow
 from app.web.hints import POLL_EVERY_S, Hints
 
 FORGET_LINE_S = 3600
+LONGEST_TIMED_WINDOW_S = 60  # For a rate with a longer one, the poll is soon enough.
 
 
 @dataclass(eq=False)
@@ -62,8 +65,12 @@ class Parked:
 
 
 class Claims:
-    def __init__(self, db: Database, hints: Hints, max_bytes: int) -> None:
-        self._db = db
+    def __init__(self, db: Database, registry: Registry, hints: Hints, max_bytes: int) -> None:
+        self._db, self._hints = db, hints
+        self._watched = set(filter(registry.is_watched, registry))
+        rates = {name: rate for name, one in registry.items() if (rate := one.options.rate)}
+        windows = {name: jobs_and_window(rate)[1] for name, rate in rates.items()}
+        self._windows = {name: s for name, s in windows.items() if s <= LONGEST_TIMED_WINDOW_S}
         self._max_bytes = max_bytes
         self._lines: dict[Hashable, Line] = {}
         self._closing = False
@@ -91,6 +98,8 @@ class Claims:
                 if jobs := await attempts.claim(self._db, claim, line.turns, self._max_bytes):
                     self.jobs_claimed += len(jobs)
                     line.wake_one()  # There may be more.
+                    if self._windows:
+                        self._wake_as_rates_free(jobs)
                     return jobs
                 left_s = deadline - loop.time()
                 if left_s <= 0 or self._closing or poller_gone():
@@ -119,7 +128,7 @@ class Claims:
 
     def reserve(self, job: JobRow) -> Parked | None:
         """Takes out a parked claim that has nothing ahead of this job. The caller must wake it."""
-        if job.delay_s or job.run_at or job.files:
+        if job.delay_s or job.run_at or job.files or job.link or job.type in self._watched:
             return None
         for line in self._lines.values():
             if (
@@ -152,6 +161,11 @@ class Claims:
         for line in self._lines.values():
             while line.parked:
                 line.wake_one()
+
+    def _wake_as_rates_free(self, jobs: list[ClaimedJob]) -> None:
+        loop = asyncio.get_running_loop()
+        for name in self._windows.keys() & {job.type for job in jobs}:
+            loop.call_later(self._windows[name] + 0.002, self._hints.send, "ready", [name])
 
     def _dismiss(self, instance: str | None) -> None:
         """Answers a worker's parked claims. If it still wanted one, it claims again."""

@@ -85,21 +85,25 @@ async def body_chunks(request: web.Request) -> AsyncIterator[bytes]:
         yield chunk
 
 
-async def read_text(request: web.Request, max_bytes: int = MIB, setting: str = "") -> str:
+async def read_body(request: web.Request, max_bytes: int = MIB, setting: str = "") -> bytes:
     """The body, decompressed. Stops reading as soon as it is known to be too large."""
-    body = bytearray()
+    chunks, size = [], 0
     try:
         too_large = (request.content_length or 0) > max_bytes
         while not too_large and not request.content.at_eof():
-            body += await request.content.readany()
-            too_large = len(body) > max_bytes
+            chunks.append(await request.content.readany())
+            too_large = (size := size + len(chunks[-1])) > max_bytes
     except _BROKEN_BODY:
         raise _bad_body() from None
     if too_large:
         fix = f"send less, or raise {setting} on the web" if setting else "send less"
         raise ApiError(413, "too_large", f"the body is over {max_bytes:,} bytes; {fix}")
+    return b"".join(chunks)
+
+
+async def read_text(request: web.Request, max_bytes: int = MIB, setting: str = "") -> str:
     try:
-        return body.decode("utf-8-sig")
+        return (await read_body(request, max_bytes, setting)).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         message = f"the body is not UTF-8 (at byte {error.start}); encode the JSON as UTF-8"
         raise ApiError(400, "bad_json", message) from None

@@ -7,18 +7,15 @@ from typing import NamedTuple
 import asyncpg
 
 from app.queue.database import UNAVAILABLE, Database
-from app.queue.enqueue import JobRow, Stored, enqueue, hand_off
+from app.queue.enqueue import FileGone, JobRow, Stored, enqueue, hand_off
 from app.tasks import reconnect_delays
 from app.web.claims import Claims
 from app.web.hints import Hints
+from app.web.http import ApiError, invalid
 
 SHARE_UP_TO_BYTES = 64 * 1024  # A larger request gains nothing, and would hold up small ones.
 MAX_REQUESTS_SHARING = 256
 KEY_PATIENCE_S = 5
-
-
-class KeyBusy(Exception):
-    """Someone's open transaction holds one of the request's keys."""
 
 
 class Receipt(NamedTuple):
@@ -97,7 +94,11 @@ class Intake:
                 return Receipt(stored.ids, bool(stored.duplicates))
             except asyncpg.LockNotAvailableError:
                 if loop.time() > deadline:
-                    raise KeyBusy from None
+                    message = "key is held by a database transaction that is still open; try again"
+                    raise ApiError(503, "key_busy", message, {"Retry-After": "1"}) from None
+            except FileGone:
+                message = "files names an upload that has just expired; upload it again"
+                raise invalid(message) from None
             await asyncio.sleep(next(delays))  # Here, where the wait holds no connection.
 
     async def _store(self, jobs: list[JobRow]) -> Stored:

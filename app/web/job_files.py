@@ -1,19 +1,19 @@
 """Checking the files that posted jobs name, against their types and against the store."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 from uuid import UUID
 
 import msgspec
 
 from app.errors import did_you_mean
-from app.jobs.job_type import Options
+from app.jobs.job_type import JobType
 from app.keys import why_not_a_key
 from app.limits import Limits, TooLarge
 from app.queue import files
 from app.queue.database import Database
-from app.queue.enqueue import JobRow, key_is_taken
+from app.queue.enqueue import JobRow, StepRow, key_is_taken
 from app.storage.store import NotInStore, Store, UnusableKey
 from app.tasks import each
 from app.web.http import invalid
@@ -35,19 +35,50 @@ def file_id_of(text: str) -> UUID | None:
         return None
 
 
-def check_roles(job: NewJob, options: Options) -> None:
-    for role in options.inputs:
+def names_a_file(given: str | StoreKey) -> bool:
+    """In a step of a chain, any other text is the name of a file of the step before."""
+    return isinstance(given, StoreKey) or file_id_of(given) is not None
+
+
+def check_roles(job: NewJob, job_type: JobType) -> None:
+    for role in job_type.options.inputs:
         if role not in (job.files or {}):
             raise invalid(
                 f"files.{role} is missing; upload the file to /v1/files, and post its id as "
                 f'"files": {{"{role}": ID}}'
             )
-    for role in job.save_to or ():
-        if options.outputs and role not in options.outputs:
-            fix = did_you_mean(role, options.outputs)
-            raise invalid(f"save_to.{role} is not an output of {job.type}; {fix}")
-    if job.save_to and len(set(job.save_to.values())) < len(job.save_to):
+    check_save_to(job.save_to or {}, job_type)
+
+
+def check_save_to(save_to: dict[str, str], job_type: JobType) -> None:
+    outputs = job_type.options.outputs
+    for role in save_to:
+        if (outputs or job_type.on_web) and role not in outputs:
+            fix = did_you_mean(role, outputs)
+            raise invalid(f"save_to.{role} is not an output of {job_type.name}; {fix}")
+    if len(set(save_to.values())) < len(save_to):
         raise invalid("save_to has one key twice; give each output its own")
+
+
+class Named(NamedTuple):
+    """The files that a job or one of its steps names, and the row that is to hold them."""
+
+    where: str
+    files: Mapping[str, str | StoreKey]
+    save_to: dict[str, str]
+    holder: JobRow | StepRow
+    job: JobRow
+
+
+def named_files(posted: Sequence[WithFiles]) -> Iterator[Named]:
+    for where, job, row in posted:
+        if job.files or job.save_to:
+            yield Named(where, job.files or {}, job.save_to or {}, row, row)
+        for index, step in enumerate(job.then or ()):
+            own = {role: one for role, one in (step.files or {}).items() if names_a_file(one)}
+            if (own or step.save_to) and row.link and row.link.steps:
+                holder = row.link.steps[index]
+                yield Named(f"{where}then[{index}].", own, step.save_to or {}, holder, row)
 
 
 class FileChecks:
@@ -55,26 +86,27 @@ class FileChecks:
         self._db, self._store, self._prefixes, self._limits = db, store, tuple(prefixes), limits
 
     async def resolve(self, posted: Sequence[WithFiles]) -> None:
-        """Fills in each row's `files`."""
-        for where, job, _ in posted:
-            for role, given in (job.files or {}).items():
+        """Fills in the `files` of each row, and of its steps."""
+        wanted = list(named_files(posted))
+        for one in wanted:
+            for role, given in one.files.items():
                 if isinstance(given, StoreKey):
-                    self._check_key(f"{where}files.{role}.key", given.key)
-            for role, key in (job.save_to or {}).items():
-                self._check_key(f"{where}save_to.{role}", key)
-        named = [given for _, job, _ in posted for given in (job.files or {}).values()]
+                    self._check_key(f"{one.where}files.{role}.key", given.key)
+            for role, key in one.save_to.items():
+                self._check_key(f"{one.where}save_to.{role}", key)
+        named = [given for one in wanted for given in one.files.values()]
         uploads = await self._uploads({given for given in named if isinstance(given, str)})
         keys = await self._keys({given.key for given in named if isinstance(given, StoreKey)})
-        for where, job, row in posted:
+        for where, given_files, save_to, holder, row in wanted:
             inputs = {}
-            for role, given in (job.files or {}).items():
+            for role, given in given_files.items():
                 found = uploads.get(given) if isinstance(given, str) else keys.get(given.key)
                 if found:
                     inputs[role] = self._input(f"{where}files.{role}", found)
                 # A repeat is answered as one, even if the first job's file has since gone.
                 elif not (row.key and await key_is_taken(self._db, row)):
                     raise invalid(f"{where}files.{role} {_missing(given)}")
-            row.files = msgspec.json.encode(JobFiles(inputs, job.save_to or {})).decode()
+            holder.files = msgspec.json.encode(JobFiles(inputs, save_to)).decode()
 
     def _input(self, field: str, found: Input) -> Input:
         try:

@@ -1,16 +1,22 @@
 """Checking a posted job, and filling in its defaults."""
 
-from msgspec import Raw, Struct
+import re
+from typing import Annotated
 
-from app.errors import did_you_mean
+from msgspec import Raw, Struct, json
+
+from app.errors import StartupError, did_you_mean
 from app.jobs.payload_fields import BadPayload
 from app.jobs.registry import Registry
+from app.jobs.sections import MakesJobs
 from app.limits import MIB, Limits, OverLimit
 from app.protocol import NULL
-from app.queue.enqueue import JobRow
+from app.queue.enqueue import JobRow, Link, StepRow
+from app.web.chains import PostedStep, check_step, files_offered
 from app.web.http import ApiError, Shape, invalid
-from app.web.job_files import WithFiles, check_roles
-from app.wire import DEFAULT_PRIORITY, DEFAULT_QUEUE, NewJob
+from app.web.job_files import WithFiles, check_roles, named_files
+from app.web.jobs.deliveries import check_destination
+from app.wire import DEFAULT_PRIORITY, DEFAULT_QUEUE, STEPS, NewJob
 
 
 class PostedJob(NewJob, gc=False):
@@ -18,6 +24,11 @@ class PostedJob(NewJob, gc=False):
 
     payload: Raw = Raw(b"{}")
     meta: Raw = NULL
+    then: Annotated[list[PostedStep], STEPS] | None = None  # type: ignore[assignment]
+
+    @property
+    def may_name_files(self) -> bool:
+        return bool(self.files or self.save_to or self.then)
 
 
 class PostedBatch(Struct, forbid_unknown_fields=True):
@@ -45,7 +56,9 @@ def unknown_type(field: str, name: str, registry: Registry) -> ApiError:
     return ApiError(422, "unknown_type", message)
 
 
-def check_job(job: PostedJob, registry: Registry, limits: Limits) -> JobRow:
+def check_job(
+    job: PostedJob, registry: Registry, limits: Limits, *, payload_is_known: bool = True
+) -> JobRow:
     """An error's text starts with the name of the field. Files are looked up afterwards."""
     job_type = registry.get(job.type)
     if job_type is None or job_type.internal:
@@ -60,13 +73,13 @@ def check_job(job: PostedJob, registry: Registry, limits: Limits) -> JobRow:
             raise invalid("delay cannot be given with run_at; give one of them")
         if not 1970 <= job.run_at.year < 9999:
             raise invalid("run_at must be between the years 1970 and 9998")
-    if job_type.fields.has_checks:
+    if job_type.fields.has_checks and payload_is_known:
         try:
             job_type.fields.read(job.payload)
         except BadPayload as error:
             raise invalid(str(error)) from None
     if job_type.options.inputs or job.save_to:
-        check_roles(job, job_type.options)
+        check_roles(job, job_type)
     return JobRow(
         job.type,
         job.queue or DEFAULT_QUEUE,
@@ -80,8 +93,59 @@ def check_job(job: PostedJob, registry: Registry, limits: Limits) -> JobRow:
         job.run_at,
         None,
         job.name,
+        _link(job, registry, limits) if job.notify or job.then else None,
         str(job.payload, "utf-8"),
     )
+
+
+def _link(job: PostedJob, registry: Registry, limits: Limits) -> Link:
+    if job.notify:
+        check_destination("notify", job.notify, registry)
+    steps: list[StepRow] = []
+    offered = files_offered(registry[job.type], job.files or ())
+    for step in job.then or ():
+        try:
+            job_type = registry.get(step.type)
+            if job_type is None or job_type.internal:
+                raise unknown_type("type", step.type, registry)
+            limits.check(step.payload, "payload")
+            row = check_step(step, job_type, offered)
+        except (ApiError, OverLimit) as error:
+            error.args = (f"then[{len(steps)}].{error}",)
+            raise
+        steps.append(row)
+        inputs = {*row.takes, *(step.files or ())}
+        if row.takes_outputs and offered is None:  # What it will be given is not known either.
+            continue
+        offered = files_offered(
+            job_type, inputs | (offered or set()) if row.takes_outputs else inputs
+        )
+    return Link(job.notify, steps or None)
+
+
+def job_of_section(
+    where: str,
+    name: str,
+    section: MakesJobs,
+    job_type: str,
+    payload: object,
+    registry: Registry,
+    limits: Limits,
+) -> JobRow:
+    """The job that a hook or a schedule makes, checked once. A hook's payload is None so far."""
+    fields = {field: getattr(section, field) for field in MakesJobs.__struct_fields__}
+    fields |= {"type": job_type, "name": name, "payload": payload}
+    try:
+        job = Shape(PostedJob).of_json(json.encode(fields).decode())
+        row = check_job(job, registry, limits, payload_is_known=payload is not None)
+    except (ApiError, OverLimit) as error:
+        raise StartupError(f"{where}: {re.sub('^type ', 'job ', str(error))}") from None
+    for named in named_files([WithFiles("", job, row)]):
+        raise StartupError(
+            f"{where}: {named.where[:-1]} may only name files of the step before; to name others, "
+            "queue the chain from a web-side job"
+        )
+    return row
 
 
 def check_batch(
@@ -101,7 +165,7 @@ def check_batch(
     return rows, [
         WithFiles(f"jobs[{index}].", job, rows[index])
         for index, job in enumerate(batch.jobs)
-        if job.files or job.save_to
+        if job.may_name_files
     ]
 
 

@@ -41,10 +41,6 @@ class Outcomes:
         """Queues jobs again as if they had never been claimed."""
         await self._end([(job_id, token, "returned", None, None, 0) for job_id, token in unstarted])
 
-    async def put_off(self, unstarted: Iterable[AttemptId], reason: str) -> None:
-        """Queues jobs again, unspent, for another worker a little later."""
-        await self._end([(*one, "released", None, reason, self._lease_s / 4) for one in unstarted])
-
     async def release(self, lost: Iterable[AttemptId], reason: str) -> None:
         """Takes the jobs of a worker that has vanished, with a line in their history."""
         await self._release("lost", dict.fromkeys(lost, reason))
@@ -52,6 +48,7 @@ class Outcomes:
     async def confirm_stops(self, ended: Collection[AttemptId], dead: Collection[int] = ()) -> None:
         if await losses.confirm_stops(self._db, ended, dead):
             self._hints.send("scheduled")
+            self._hints.send("ready")
 
     async def _record(self, reports: Sequence[Report]) -> set[AttemptId]:
         """Returns the attempts that did not hold their jobs."""
@@ -74,9 +71,10 @@ class Outcomes:
             elif outcome == "failed":
                 error = excerpt(report.error or "the worker gave no reason")
                 delay_s = None if report.fatal else delays.get(job_id)
+                delay_s = None if delay_s is None else max(delay_s, report.delay)
                 endings.append((job_id, token, outcome, None, error, delay_s))
-            elif outcome == "returned":
-                endings.append((job_id, token, outcome, None, None, 0))
+            elif outcome in ("returned", "snoozed"):
+                endings.append((job_id, token, outcome, None, None, report.delay))
             elif outcome == "interrupted":
                 interrupted[job_id, token] = excerpt(report.error) if report.error else None
             else:
@@ -115,6 +113,7 @@ class Outcomes:
             why = Progress(1, f"saving its outputs to their keys, and trying again after: {error}")
             await attempts.record_progress(self._db, {ending[:2]: why})
             raise
+        self._hints.send("ready", ended.ready_types)
         self._hints.send("ended")
         return {one[:2] for one in ended.missed}
 

@@ -11,12 +11,11 @@ from app.limits import Limits
 from app.protocol import Wait
 from app.queue import jobs
 from app.queue.database import Database
-from app.queue.enqueue import FileGone, JobRow
 from app.web.control import Control, no_such_job
 from app.web.endings import Endings
 from app.web.gate import Route
-from app.web.http import ENVELOPE_BYTES, ApiError, Shape, answer, invalid, read_text
-from app.web.intake import Intake, KeyBusy, Receipt
+from app.web.http import ENVELOPE_BYTES, Shape, answer, invalid, read_text
+from app.web.intake import Intake
 from app.web.job_files import FileChecks, WithFiles
 from app.web.new_jobs import PostedJob, check_batch, check_job
 from app.web.overview import Overview
@@ -67,6 +66,8 @@ class ProducerRoutes:
             Route("GET", "/v1/jobs/{id}", self.show, ("API_TOKEN",)),
             Route("POST", "/v1/jobs/{id}/cancel", self.cancel, ("API_TOKEN",)),
             Route("POST", "/v1/jobs/{id}/retry", self.retry, ("API_TOKEN",)),
+            Route("POST", "/v1/jobs/{id}/replay", self.replay, ("API_TOKEN",)),
+            Route("GET", "/v1/schedules", self.schedules, ("API_TOKEN", "ADMIN_TOKEN")),
             Route("GET", "/v1/stats", self.stats, ("API_TOKEN", "ADMIN_TOKEN")),
             Route("POST", "/v1/pause", self.pause, ("API_TOKEN", "ADMIN_TOKEN")),
             Route("POST", "/v1/resume", self.resume, ("API_TOKEN", "ADMIN_TOKEN")),
@@ -77,9 +78,9 @@ class ProducerRoutes:
         text = await read_text(request, max_bytes, "MAX_PAYLOAD_BYTES")
         job = _JOB.of_json(text)
         row = check_job(job, self.registry, self.limits)
-        if job.files or job.save_to:
+        if job.may_name_files:
             await self.file_checks.resolve([WithFiles("", job, row)])
-        (job_id,), duplicate = await self._accept([row], len(text))
+        (job_id,), duplicate = await self.intake.accept([row], len(text))
         if duplicate:
             return answer(Accepted(job_id, True, await self.control.status(job_id)))
         return answer(Accepted(job_id), 202)
@@ -89,7 +90,7 @@ class ProducerRoutes:
         rows, with_files = check_batch(text, self.registry, self.limits)
         if with_files:
             await self.file_checks.resolve(with_files)
-        return answer(AcceptedBatch((await self._accept(rows, len(text))).ids), 202)
+        return answer(AcceptedBatch((await self.intake.accept(rows, len(text))).ids), 202)
 
     async def show(self, request: web.Request) -> web.Response:
         job_id, wait_s = _job_id(request), _JOB_QUERY.of_query(request).wait
@@ -114,14 +115,16 @@ class ProducerRoutes:
         return answer(JobPage(page, str(page[-1].id) if len(found) > len(page) else None))
 
     async def cancel(self, request: web.Request) -> web.Response:
-        job_id = _job_id(request)
-        await self.control.cancel(job_id)
-        return answer(await self._job(job_id))
+        return answer(await self._job(await self.control.cancel(_job_id(request))))
 
     async def retry(self, request: web.Request) -> web.Response:
-        job_id = _job_id(request)
-        await self.control.retry(job_id)
-        return answer(await self._job(job_id))
+        return answer(await self._job(await self.control.retry(_job_id(request))))
+
+    async def replay(self, request: web.Request) -> web.Response:
+        return answer(await self._job(await self.control.replay(_job_id(request))))
+
+    async def schedules(self, request: web.Request) -> web.Response:
+        return answer({"schedules": await self.overview.schedules()})
 
     async def stats(self, request: web.Request) -> web.Response:
         return answer(await self.overview.stats())
@@ -133,15 +136,6 @@ class ProducerRoutes:
     async def resume(self, request: web.Request) -> web.Response:
         await self.control.resume(*await _pause_target(request))
         return answer({"paused": await self.overview.paused()})
-
-    async def _accept(self, rows: list[JobRow], size_bytes: int) -> Receipt:
-        try:
-            return await self.intake.accept(rows, size_bytes)
-        except KeyBusy:
-            message = "key is held by a database transaction that is still open; try again"
-            raise ApiError(503, "key_busy", message, {"Retry-After": "1"}) from None
-        except FileGone:
-            raise invalid("files names an upload that has just expired; upload it again") from None
 
     async def _job(self, job_id: int) -> Job:
         job = await jobs.get(self.db, job_id)

@@ -17,24 +17,30 @@ from app.queue.embedded import embedded_postgres
 from app.settings import EMBEDDED, WebSettings
 from app.storage import open_store
 from app.tasks import background
+from app.web.alerts import Alerter
 from app.web.chores import Chores
 from app.web.claims import Claims
 from app.web.control import Control
 from app.web.endings import Endings
 from app.web.env_routes import EnvRoutes
 from app.web.file_routes import FileRoutes
-from app.web.gate import Route, Traffic, build_application
+from app.web.gate import Gate, Route, Traffic, build_application
 from app.web.heartbeats import Heartbeats
 from app.web.hints import Hints
+from app.web.hook_routes import HookRoutes
 from app.web.http import answer
 from app.web.hub import Hub
 from app.web.hub_route import HubRoute
 from app.web.intake import Intake
 from app.web.job_files import FileChecks
+from app.web.jobs.handlers import Handlers
+from app.web.jobs.runner import WebJobs
+from app.web.jobs.setup import pools_for, publish_types
 from app.web.outcomes import Outcomes
 from app.web.overview import Overview
 from app.web.producer_routes import ProducerRoutes
 from app.web.retention import Retention
+from app.web.schedules import Schedules
 from app.web.single_job_routes import SingleJobRoutes
 from app.web.uploads import Uploads
 from app.web.worker_routes import WorkerRoutes
@@ -62,17 +68,26 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
         limits, lease_s = settings.limits, settings.lease_seconds
         cluster = await upkeep.cluster_id(db)
         hints = Hints(db)
-        claims = Claims(db, hints, max_bytes=limits.payload_bytes)
+        claims = Claims(db, registry, hints, max_bytes=limits.payload_bytes)
         hub, traffic = Hub(db, settings, hints), Traffic()
         if hub.per_app:  # The end of one job makes room for another.
             hints.on("ended", lambda _: claims.wake(LARAVEL_JOB))
         outcomes = Outcomes(db, store, registry, hub, hints, lease_s)
         heartbeats = Heartbeats(db, registry, outcomes, hints, lease_s)
         endings = Endings(db, hints)
-        chores = Chores(db, claims, outcomes, Retention(db, store, settings), hub, hints, lease_s)
         intake, overview = Intake(db, claims, hints), Overview(db, registry, hub, lease_s)
         control = Control(db, registry, hints)
         checks = FileChecks(db, store, settings.storage_prefixes, limits)
+        uploads = Uploads(db, store, limits)
+        hooks = HookRoutes(registry, limits, intake, Gate(settings).check_https)
+        schedules = Schedules(db, registry, limits, hints)
+        retention, alerter = Retention(db, store, settings), Alerter(db, registry, overview, hints)
+        chores = Chores(db, claims, outcomes, retention, hub, schedules, alerter, hints, lease_s)
+        handlers = Handlers(db, registry, limits, store, uploads, checks, hints)
+        pools = pools_for(registry, settings, handlers, hooks.signing_keys)
+        web_jobs = WebJobs(db, registry, claims, outcomes, heartbeats, lease_s, pools)
+        await schedules.publish()
+        await publish_types(db, registry, settings)
         for_workers = WorkerRoutes(
             db, registry, limits, lease_s, claims, outcomes, heartbeats, hints, hub, cluster
         )
@@ -82,17 +97,21 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             ).routes(),
             *for_workers.routes(),
             *SingleJobRoutes(db, registry, limits, outcomes, for_workers.take).routes(),
-            *FileRoutes(db, store, Uploads(db, store, limits)).routes(),
+            *FileRoutes(db, store, uploads).routes(),
+            *hooks.routes(),
             *HubRoute(db, settings, hints).routes(),
             *EnvRoutes(db, hub, hints, traffic).routes(),
             *_health_routes(db),
         ]
 
         async def finish_requests() -> None:
+            web_jobs.stop_claiming()
             claims.close()
             heartbeats.close()
             endings.close()
-            await traffic.finish(FINISH_REQUESTS_S)
+            await asyncio.gather(
+                traffic.finish(FINISH_REQUESTS_S), web_jobs.finish(FINISH_REQUESTS_S)
+            )
 
         application = build_application(settings, routes, traffic)
         async with (
@@ -102,6 +121,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
                 poll=claims.poll_forever(),
                 endings=endings.watch_forever(),
                 **chores.loops(),
+                **web_jobs.loops(),
             ),
             _listening(application, settings, tls, finish_requests) as address,
         ):

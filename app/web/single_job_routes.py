@@ -26,7 +26,7 @@ from app.web.heartbeats import instance_for_name
 from app.web.http import ENVELOPE_BYTES, ApiError, Shape, answer, read_text
 from app.web.new_jobs import unknown_type
 from app.web.outcomes import Outcomes
-from app.wire import JobFiles, Name, Progress
+from app.wire import Delay, JobFiles, Name, Progress
 
 SINGLE_JOB_GRACE_S = 60
 _ATTEMPT_ID = re.compile(r"([0-9]{1,18})-([0-7][0-9a-f]{15})")
@@ -49,8 +49,12 @@ class _Failure(Struct, forbid_unknown_fields=True):
     fatal: Annotated[bool, Meta(description="true or false")] = False
 
 
+class _Snooze(Struct, forbid_unknown_fields=True):
+    delay: Delay
+
+
 _SINGLE_CLAIM, _RESULT, _FAILURE = Shape(_SingleClaim), Shape(_Result), Shape(_Failure)
-_PROGRESS = Shape(Progress)
+_PROGRESS, _SNOOZE = Shape(Progress), Shape(_Snooze)
 
 
 @dataclass
@@ -66,6 +70,7 @@ class SingleJobRoutes:
             "/worker/claim": self.claim_one,
             "/worker/{id}/result": self.report_result,
             "/worker/{id}/fail": self.report_failure,
+            "/worker/{id}/snooze": self.snooze,
             "/worker/{id}/progress": self.progress_one,
         }
         return [Route("POST", path, call, ("WORKER_TOKEN",)) for path, call in handlers.items()]
@@ -75,9 +80,11 @@ class SingleJobRoutes:
         for name in ask.types or ():
             if name not in self.registry or self.registry[name].internal:
                 raise unknown_type("types:", name, self.registry)
+            if self.registry[name].on_web:
+                raise ApiError(422, "unknown_type", f'types: "{name}" runs on the web; remove it')
         types = ask.types
         if types is None:
-            types = [name for name, job_type in self.registry.items() if job_type.handler is None]
+            types = [name for name, one in self.registry.items() if not (one.handler or one.on_web)]
         claim = Claim(
             ask.worker,
             instance_for_name(ask.worker),
@@ -107,6 +114,10 @@ class SingleJobRoutes:
         return await self._report_one(
             Report(*attempt_id(request), "failed", error=failure.error, fatal=failure.fatal)
         )
+
+    async def snooze(self, request: web.Request) -> web.Response:
+        delay_s = _SNOOZE.of_json(await read_text(request)).delay
+        return await self._report_one(Report(*attempt_id(request), "snoozed", delay=delay_s))
 
     async def progress_one(self, request: web.Request) -> web.Response:
         progress = _PROGRESS.of_json(await read_text(request))

@@ -63,11 +63,8 @@ class WorkerRoutes:
     cluster: str
 
     def __post_init__(self) -> None:
-        options = {name: job_type.options for name, job_type in self.registry.items()}
-        self._once = {name for name, one in options.items() if not one.rerun}
-        self._beyond_oldest = self._once | {
-            n for n, one in options.items() if one.inputs or one.outputs
-        }
+        self._once = {name for name, one in self.registry.items() if not one.options.rerun}
+        self._on_web = {name for name, job_type in self.registry.items() if job_type.on_web}
 
     def routes(self) -> list[Route]:
         handlers = {
@@ -83,8 +80,8 @@ class WorkerRoutes:
 
     async def claim_batch(self, request: web.Request) -> web.StreamResponse:
         ask = _versioned(_CLAIM, await read_text(request))
-        if ask.protocol < protocol.VERSION:
-            ask.costs = {k: v for k, v in ask.costs.items() if k not in self._beyond_oldest}
+        for name in self._on_web.intersection(ask.costs):
+            del ask.costs[name]
         claim = Claim(
             ask.worker,
             ask.instance,
@@ -97,14 +94,7 @@ class WorkerRoutes:
         if LARAVEL_JOB in ask.costs and (self.hub.is_remote or self.hub.per_app):
             claim.hub_rules = self.hub.is_remote, self.hub.per_app
         late = LateAnswer(request)
-        jobs = self.take(request, claim, ask.wait, late.send_headers)
-        return await late.of(jobs if ask.protocol == protocol.VERSION else self._no_files(jobs))
-
-    async def _no_files(self, taking: Awaitable[list[ClaimedJob]]) -> list[ClaimedJob]:
-        """An older worker would run such a job without its files, and call it done."""
-        jobs, reason = await taking, "the worker that took it is too old for files; upgrade it"
-        await self.outcomes.put_off(((job.job_id, job.token) for job in jobs if job.files), reason)
-        return [job for job in jobs if not job.files]
+        return await late.of(self.take(request, claim, ask.wait, late.send_headers))
 
     async def start(self, request: web.Request) -> web.Response:
         ask = _versioned(_START, await read_text(request))

@@ -46,6 +46,7 @@ class _Entry(Struct):
     fatal: bool
     publish: bool
     outputs: dict[str, tuple[str, str]]  # By role: its file here, and its name for downloads.
+    delay: float = 0
 
 
 class _Saved(Struct):
@@ -150,8 +151,8 @@ class Spool:
         await asyncio.gather(*self._removals)
 
     def _parcel(self, entry: _Entry) -> Parcel:
-        *report, outputs = msgspec.structs.astuple(entry)
-        parcel = Parcel(Report(*report), {})
+        *report, outputs, delay = msgspec.structs.astuple(entry)
+        parcel = Parcel(msgspec.structs.replace(Report(*report), delay=delay), {})
         for role, (file, name) in outputs.items():
             parcel.outputs[role] = Output(self._folder / file, name)
         return parcel
@@ -180,8 +181,17 @@ class Spool:
 def _entry(parcel: Parcel) -> _Entry:
     one = parcel.report
     outputs = {role: (path.name, name) for role, (path, name) in parcel.outputs.items()}
+    job_id, token = parcel.attempt
     return _Entry(
-        *parcel.attempt, one.outcome, one.result, one.error, one.fatal, one.publish, outputs
+        job_id,
+        token,
+        one.outcome,
+        one.result,
+        one.error,
+        one.fatal,
+        one.publish,
+        outputs,
+        one.delay,
     )
 
 

@@ -35,8 +35,8 @@ def offered_types(settings: WorkerSettings, registry: Registry) -> Registry:
         if name not in registry:
             fix = did_you_mean(name, registry)
             raise StartupError(f'WORKER_TYPES: "{name}" is not defined in APP_JOBS; {fix}')
-    offered = {}
-    for name in settings.worker_types or registry:
+    offered = Registry()
+    for name in settings.worker_types or [name for name in registry if not registry[name].on_web]:
         job_type = dataclasses.replace(registry[name], settings=settings)
         if reason := job_type.why_not_here():
             unasked_for = job_type.built_in and not settings.worker_types

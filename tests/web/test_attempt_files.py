@@ -61,7 +61,7 @@ async def test_a_stale_attempt_cannot_read_or_overwrite(start_web, disk):
             assert (await web.post(f"/worker/{attempt['id']}/progress", {})).status == 409
         token = int(stale["id"].partition("-")[2], 16)
         report = [stale["job_id"], token, "done", None, None, False, True]
-        late = await web.post("/worker/reports", {"protocol": 1, "reports": [report]})
+        late = await web.post("/worker/reports", {"protocol": 2, "reports": [report]})
         assert late.json["superseded"] == [[stale["job_id"], token]]
         assert disk.get("out/a") == b"winner"
 

@@ -153,7 +153,7 @@ GOOD_BODIES = {
     "/v1/resume": {"group": "g"},
     "/worker/claim": {"worker": "w", "types": ["noop"], "queues": ["q"]},
     "/worker/claims": {
-        "protocol": 1,
+        "protocol": 2,
         "worker": "w",
         "instance": 1,
         "number": 1,
@@ -162,7 +162,7 @@ GOOD_BODIES = {
         "budget": 1,
         "wait": 0,
     },
-    "/worker/reports": {"protocol": 1, "reports": [[1, 1, "failed", None, "error", False]] * 2},
+    "/worker/reports": {"protocol": 2, "reports": [[1, 1, "failed", None, "error", False]] * 2},
     "/worker/heartbeat": {
         "worker": "w",
         "instance": 1,
@@ -205,7 +205,7 @@ async def test_a_bad_report_fails_its_own_job_and_no_other(start_web):
         endings = [["done", "x" * 2000], ["failed", None, "a\0b", True], ["done", "\0"]]
         reports = [job[:2] + ending for job, ending in zip(jobs, endings, strict=True)]
         answer = await web.post(
-            "/worker/reports", {"protocol": 1, "reports": reports}, token=WORKER_TOKEN
+            "/worker/reports", {"protocol": 2, "reports": reports}, token=WORKER_TOKEN
         )
         assert answer.json == {"superseded": []}
         large, odd, good = [await web.client.get(job_id) for job_id in (1, 2, 3)]

@@ -11,7 +11,7 @@ from app.queue import attempts
 from app.web import claims, endings
 
 PROMPTLY_S = 10  # Half of a parked claim's wait.
-BATCH_CLAIM = {"protocol": 1, "worker": "w", "instance": 1, "number": 0, "queues": None}
+BATCH_CLAIM = {"protocol": 2, "worker": "w", "instance": 1, "number": 0, "queues": None}
 BATCH_CLAIM |= {"costs": {"noop": 1}, "budget": 1, "wait": 20}
 
 

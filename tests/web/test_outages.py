@@ -198,30 +198,19 @@ async def test_a_web_that_stops_under_load_finishes_what_it_has_begun(processes,
 
 
 async def test_a_worker_one_version_behind_works_and_any_other_is_told(start_web):
-    ask = {"protocol": 1, "worker": "old", "instance": 1}
-    costs = dict.fromkeys(["noop", "shell.once", "file.copy"], 1)
-    claim = ask | {"number": 0, "costs": costs, "queues": None, "budget": 9, "wait": 0}
+    ask = {"protocol": 2, "worker": "old", "instance": 1}
+    claim = ask | {"number": 0, "costs": {"noop": 1}, "queues": None, "budget": 9, "wait": 0}
     async with start_web() as web:
-        files = {"source": (await web.client.upload(b"x")).id}
-        plain, surprise, *beyond = await web.client.enqueue_many(
-            [
-                NewJob("noop"),
-                NewJob("noop", files=files),
-                NewJob("shell.once", {"script": ""}),
-                NewJob("file.copy", files=files),
-            ]
-        )
+        posted = await web.client.enqueue("noop")
         holdings = {"attempts": [], "open_claims": [], "next_claim": 0}
         assert (await web.post("/worker/heartbeat", ask | {"holdings": holdings})).status == 200
         ((job_id, token, *rest),) = (await web.post("/worker/claims", claim)).json
-        assert (job_id, rest[:6]) == (plain, ["noop", 1, 600, "default", None, {}])
-        await web.post("/worker/reports", {"protocol": 1, "reports": [[job_id, token, "done"]]})
-        assert (await web.client.get(plain)).status == "done"
-        put_off = await web.client.get(surprise)
-        assert put_off.attempts == 0 and "too old for files" in put_off.history[0].error
-        assert [(await web.client.get(one)).history for one in beyond] == [[], []]
+        assert (job_id, rest[:6]) == (posted, ["noop", 1, 600, "default", None, {}])
+        report = [job_id, token, "done", None, None, False, False]
+        await web.post("/worker/reports", {"protocol": 2, "reports": [report]})
+        assert (await web.client.get(posted)).status == "done"
 
-        for version, older in ((0, "worker"), (3, "web")):
+        for version, older in ((1, "worker"), (4, "web")):
             for route in ("claims", "reports", "heartbeat"):
                 answer = await web.post(f"/worker/{route}", {"protocol": version, "new": "shape"})
-                assert answer.message.endswith(f"and the web 2; upgrade the {older}")
+                assert answer.message.endswith(f"and the web 3; upgrade the {older}")

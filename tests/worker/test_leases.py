@@ -90,7 +90,7 @@ async def test_an_answer_lost_after_its_commit_strands_and_doubles_nothing(
 async def test_a_heartbeat_that_crosses_an_answer_in_flight_releases_nothing(start_web):
     async with start_web() as web:
         job_id = await web.client.enqueue("noop")
-        ask = {"protocol": 1, "worker": "w", "instance": 1}
+        ask = {"protocol": 2, "worker": "w", "instance": 1}
         claim = {"number": 5, "costs": {"noop": 1}, "queues": None, "budget": 1, "wait": 0}
         (job,) = (await web.post("/worker/claims", ask | claim)).json
         for attempts, open_claims, next_claim, status in [
