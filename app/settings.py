@@ -20,7 +20,7 @@ from app.limits import GIB, MIB, Limits
 T = TypeVar("T")
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 EMBEDDED = "embedded"
-DOTENV_NAMES: set[str] = set()  # Those that `load_dotenv` has read.
+DOTENV_VALUES: dict[str, str] = {}  # Those that `load_dotenv` has read.
 _DEFAULT_LIMITS = Limits()
 _PRIVATE_RANGES = "127.0.0.0/8,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10,::1,fc00::/7"
 
@@ -44,7 +44,7 @@ def load_dotenv(path: Path = Path(".env")) -> None:
             raise StartupError(f"{path}, line {number}: write NAME=value, and close any quotes")
         if line.key and line.value is not None:
             values[line.key] = line.value
-    DOTENV_NAMES.update(values)
+    DOTENV_VALUES.update(values)
     for name, value in values.items():
         os.environ.setdefault(name, value)
 
@@ -356,6 +356,12 @@ class WorkerSettings(Settings):
                 "WEB_API_BASE is plain http://, which would expose the token and the jobs; "
                 "use https://, or set REQUIRE_HTTPS=false on a network that you trust"
             )
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class CommandSettings(Settings):
+    towline_url: str | None = _setting(_http_url(_WEB_ADDRESS), default=None)
+    towline_token: str | None = _setting(_token, default=None)
 
 
 _FIELDS = (*dataclasses.fields(WebSettings), *dataclasses.fields(WorkerSettings))

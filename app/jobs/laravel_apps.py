@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 import msgspec
 
-from app.settings import DOTENV_NAMES, SETTING_NAMES
+from app.settings import DOTENV_VALUES, SETTING_NAMES
 
 _OUR_FOLDER = Path(__file__).resolve().parents[2]
 _SEARCH_DEPTH = 5
@@ -106,7 +106,7 @@ def child_environment(app: str) -> dict[str, str]:
         theirs = Path(app, ".env").read_text(encoding="utf-8-sig", errors="replace")
     except OSError:
         theirs = ""
-    withheld = {*_DOTENV_NAME.findall(theirs), *DOTENV_NAMES, *SETTING_NAMES, *_POSTGRES_SECRETS}
+    withheld = {*_DOTENV_NAME.findall(theirs), *DOTENV_VALUES, *SETTING_NAMES, *_POSTGRES_SECRETS}
     return {
         name: value
         for name, value in os.environ.items()
