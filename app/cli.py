@@ -1,68 +1,33 @@
-"""The `towline` command. Imports are late, so that --help is quick."""
+"""The `towline` command."""
 
-import os
-import signal
-import threading
-from collections.abc import Callable, Coroutine, Mapping
-from typing import Any
+import importlib
 
 import click
 
-from app.env_commands import env
+# Each command, and its module in app/commands. The function there has the command's name.
+COMMANDS = {
+    "dev": "roles",
+    "run": "roles",
+    "env": "env",
+}
 
-EXIT_WITHIN_S = 2
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        module = importlib.import_module(f"app.commands.{COMMANDS[cmd_name]}")
+        command: click.Command = getattr(module, cmd_name)
+        return command
 
 
-@click.group()
+@click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="towline")
 def main() -> None:
     """Towline keeps jobs on a web host and runs them on workers anywhere.
 
     Settings come from the environment, then from .env in this folder.
     """
-
-
-main.add_command(env)
-
-
-@main.command()
-def run() -> None:
-    """Run the role that APP_ROLE names: web (the default) or worker."""
-    from app.roles import run_role
-
-    _start(run_role)
-
-
-@main.command()
-@click.option("--sample", is_flag=True, help="Also run one sample job, and print its result.")
-def dev(sample: bool) -> None:
-    """Run both roles on loopback, with no setting needed."""
-    from app.dev import run_dev
-
-    _start(lambda environment: run_dev(environment, sample=sample))
-
-
-def _start(command: Callable[[Mapping[str, str]], Coroutine[Any, Any, None]]) -> None:
-    import uvloop
-
-    from app.errors import StartupError
-    from app.logs import log_to_stderr
-    from app.settings import load_dotenv
-
-    async def run_and_leave() -> None:
-        environment = dict(os.environ)
-        os.environ.pop("WORKER_TOKEN", None)  # A handler may start a program by its own means.
-        await command(environment)
-        # A thread that a stopped handler left running would hold up the exit, and go on working.
-        timer = threading.Timer(EXIT_WITHIN_S, os._exit, [0])
-        timer.daemon = True
-        timer.start()
-
-    log_to_stderr()
-    # Until a role has its own handler, Ctrl-C ends it at once, even while a thread is fetching.
-    signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
-        load_dotenv()
-        uvloop.run(run_and_leave())
-    except StartupError as error:
-        raise click.ClickException(str(error)) from None

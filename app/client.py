@@ -16,7 +16,7 @@ from urllib.parse import quote
 import msgspec
 
 from app.transfer import Transfer, TransferError
-from app.transport import Refused, Transport
+from app.transport import Refused, Transport, Trust
 from app.wire import (
     ENDED,
     MAX_WAIT_S,
@@ -57,7 +57,15 @@ class JobOptions(TypedDict, total=False):
 class Client:
     """Use it with `async with`. An error from the web raises Refused; no job is sent twice."""
 
-    def __init__(self, url: str | None = None, token: str | None = None) -> None:
+    def __init__(
+        self,
+        url: str | None = None,
+        token: str | None = None,
+        *,
+        headers: Mapping[str, str] | None = None,
+        ssl: Trust = True,
+    ) -> None:
+        self._headers, self._ssl = headers, ssl
         self.url = url or _from_environment("TOWLINE_URL")
         self.token = token or _from_environment("TOWLINE_TOKEN")
         self._transport: Transport | None = None
@@ -197,7 +205,9 @@ class Client:
 
     def _connected(self) -> Transport:
         """Made here, since it needs a running loop and a Client may be made at import."""
-        self._transport = self._transport or Transport(self.url, self.token)
+        self._transport = self._transport or Transport(
+            self.url, self.token, headers=self._headers, ssl=self._ssl
+        )
         return self._transport
 
     async def _call(

@@ -3,6 +3,8 @@
 import asyncio
 import io
 from collections.abc import AsyncIterable, Mapping
+from ssl import SSLContext
+from typing import Literal
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -14,6 +16,7 @@ from app.limits import MIB
 from app.settings import is_exposed, is_loopback
 from app.wire import ErrorBody
 
+Trust = SSLContext | aiohttp.Fingerprint | Literal[True]  # True is the system's own.
 CONNECT_TIMEOUT_S = 10
 SLOWEST_LINK_BYTES_PER_S = 10_000
 _FITS_A_SOCKET_BYTES = 8192
@@ -46,15 +49,24 @@ def _proxy_for(url: str) -> str | None:
 
 
 class Transport:
-    def __init__(self, base_url: str, token: str, *, require_https: bool = True) -> None:
+    def __init__(
+        self,
+        base_url: str,
+        token: str,
+        *,
+        require_https: bool = True,
+        headers: Mapping[str, str] | None = None,
+        ssl: Trust = True,
+    ) -> None:
         """`require_https` is for signed URLs: the caller has chosen `base_url` itself."""
         self.base_url = base_url.rstrip("/")
         self._require_https = require_https
-        self._authorization = {"Authorization": f"Bearer {token}"}
+        self._ssl = ssl
+        self._authorization = {**(headers or {}), "Authorization": f"Bearer {token}"}
         self._for_files: aiohttp.ClientSession | None = None
         self._session = aiohttp.ClientSession(
             headers={**self._authorization, "Content-Type": "application/json"},
-            connector=aiohttp.TCPConnector(limit=0),
+            connector=aiohttp.TCPConnector(limit=0, ssl=ssl),
             cookie_jar=aiohttp.DummyCookieJar(),
             proxy=_proxy_for(base_url),
         )
@@ -121,6 +133,7 @@ class Transport:
             headers=headers,
             data=data,
             proxy=_proxy_for(url),
+            ssl=self._ssl if target.startswith("/") else True,
             allow_redirects=False,
             timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_read=silence_s),
         )
