@@ -11,6 +11,7 @@ import msgspec
 
 from app.both import Roles, running_both
 from app.client import Client
+from app.commands.finding import announcing_dev
 from app.errors import StartupError
 from app.roles import on_stop_signal
 from app.settings import EMBEDDED, Settings
@@ -37,8 +38,9 @@ async def run_dev(given: Mapping[str, str], *, sample: bool) -> None:
         token = environment["API_TOKEN"].strip()
         job = await _run_sample(roles, token) if sample else NewJob("noop")
         click.echo(_how_to_try(roles.url, token, job))
-        click.echo(f"Serving on {roles.url}, with state in {settings.state_dir}. Ctrl-C stops.")
-        await roles.working
+        with announcing_dev(settings.state_dir, roles.url, environment):
+            click.echo(f"Serving on {roles.url}, with state in {settings.state_dir}. Ctrl-C stops.")
+            await roles.working
 
 
 def _kept_token(file: Path) -> str:
