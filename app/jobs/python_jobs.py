@@ -72,19 +72,23 @@ def job(
 
 def on_done(job_type: str, **options: Any) -> Callable[[F], F]:
     """Has the web run `function(ctx, result)` after each job of any type, built in or not."""
-    return functools.partial(_decision, job_type, "on_done", **options)
+    return _decorator(job_type, "on_done", options)
 
 
 def on_failed(job_type: str, **options: Any) -> Callable[[F], F]:
     """Has the web run `function(ctx, error)` after each job that has failed for good."""
-    return functools.partial(_decision, job_type, "on_failed", **options)
+    return _decorator(job_type, "on_failed", options)
+
+
+def _decorator(about: str, when: str, options: dict[str, Any]) -> Callable[[F], F]:
+    if not isinstance(about, str):
+        raise TypeError(f'@{when} needs the name of a job type: write @{when}("doc.index")')
+    return functools.partial(_decision, about, when, **options)
 
 
 def _decision(about: str, when: str, function: Any = None, /, **options: Any) -> Any:
-    if not isinstance(about, str):
-        raise TypeError(f'@{when} needs the name of a job type: write @{when}("doc.index")')
     if function is None:
-        return functools.partial(_decision, about, when, **options)
+        return _decorator(about, when, options)
     name = f"{about}:{when}"
     _definitions.append(Definition(name, function, options, None, _importing(), "web", about))
     return function

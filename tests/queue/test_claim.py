@@ -11,9 +11,7 @@ from app.queue.enqueue import JobRow, enqueue
 
 
 def row(type="a", queue="default", priority=5, group=None, payload="{}", delay=None):
-    return JobRow(
-        type, queue, priority, 3, 600, group, None, None, delay, None, None, None, payload
-    )
+    return JobRow(type, queue, priority, 3, 600, group, None, None, delay, payload=payload)
 
 
 async def add(db, *rows):

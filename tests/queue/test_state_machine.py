@@ -79,9 +79,7 @@ class Queue(RuleBasedStateMachine):
         delay=st.sampled_from([None, None, None, 999]),
     )
     def enqueue(self, type, priority, key, delay):
-        row = JobRow(
-            type, "q", priority, MAX_ATTEMPTS, 600, None, key, None, delay, None, None, None, "1"
-        )
+        row = JobRow(type, "q", priority, MAX_ATTEMPTS, 600, None, key, None, delay, payload="1")
         (job_id,) = self.run(enqueue(self.db, [row])).ids
         if key and (type, key) in self.keys:
             assert job_id == self.keys[type, key]

@@ -63,7 +63,14 @@ class HandlersTransaction:
         if self._connection is None:
             self._connection = await self._pool.acquire()
             self._timer = asyncio.get_running_loop().call_later(LONGEST_S, self._cut_short)
-            await self._connection.execute("BEGIN ISOLATION LEVEL READ COMMITTED")
+            await self._connection.execute(
+                # Postgres keeps the time too, so that a frozen web holds no locks for long.
+                f"""
+                BEGIN ISOLATION LEVEL READ COMMITTED;
+                SET LOCAL statement_timeout = '{LONGEST_S + 0.1}s';
+                SET LOCAL idle_in_transaction_session_timeout = '{LONGEST_S + 0.1}s'
+                """
+            )
         return self._connection
 
     def _cut_short(self) -> None:
