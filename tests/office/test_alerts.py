@@ -41,7 +41,8 @@ async def test_a_worker_gone_offline_is_told_once_and_so_is_its_return(start_web
 
 async def test_the_webs_own_downtime_is_not_held_against_workers(start_web, office, crm, db, sql):
     await sql.execute(
-        "INSERT INTO towline.workers (instance, name, seen_at) VALUES (1, 'pc', now() - '1h'::interval)"
+        "INSERT INTO towline.workers (instance, name, seen_at) "
+        "VALUES (1, 'pc', now() - '1h'::interval)"
     )
     async with start_web(**office(rules(worker_offline=0.2))):
         await asyncio.sleep(0.5)

@@ -97,7 +97,7 @@ async def test_worker_types_narrows_the_offer_and_is_checked(start_web):
         async with working(web.url, worker_types="echo", worker_name="home"):
             assert (await online(web.client, 1))[0].types == ["echo"]
         waiting = await web.client.get(await web.client.enqueue("echo"))
-        assert "home was last seen at" in waiting.waiting_for
+        assert "home last seen" in waiting.waiting_for
         with pytest.raises(StartupError, match=r'WORKER_TYPES.*did you mean "echo"'):
             async with working(web.url, worker_types="ecko"):
                 pass
