@@ -12,6 +12,7 @@ OLDEST_VERSION = 2
 EXCLUSIVE_MARGIN_S = 60  # By this much the lease of a job with rerun = false outlasts its timeout.
 MAX_CLAIM_JOBS = 1000
 MAX_REPORTS = 5000
+MAX_PRINTED_CHARACTERS = 64 * 1024  # In one request: under nginx's 1 MiB, however it is escaped.
 MAX_HEARTBEAT_BYTES = 8 * MIB
 NULL = Raw(b"null")
 
@@ -118,6 +119,22 @@ class ReportAnswer(Struct):
 class ProgressRequest(Struct):
     protocol: int
     updates: Annotated[list[tuple[AttemptId, Progress]], Meta(max_length=MAX_REPORTS)]
+
+
+class Printed(Struct, array_like=True):
+    """A piece of an attempt's live output."""
+
+    job_id: Int64
+    token: Int64
+    number: Annotated[int, Meta(ge=1, le=2**31 - 1)]
+    text: Annotated[str, Meta(max_length=MAX_PRINTED_CHARACTERS)]
+    left_out: Int64  # Characters before it that came too fast to send.
+    last: bool
+
+
+class OutputRequest(Struct):
+    protocol: int
+    pieces: Annotated[list[Printed], Meta(max_length=1000)]
 
 
 class Holdings(Struct):

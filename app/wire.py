@@ -265,6 +265,22 @@ class JobPage(Struct):
     cursor: str | None
 
 
+class OutputPiece(Struct):
+    attempt: int
+    at: datetime  # When the web got it.
+    text: str
+
+
+class JobOutput(Struct):
+    """What a job's programs have printed, on stdout and stderr together."""
+
+    pieces: list[OutputPiece]
+    cursor: int  # Pass it as `after` to get what follows.
+    truncated: bool  # Something before these pieces is no longer kept.
+    ended: bool  # The job has ended, and no more is expected.
+    enabled: bool = True  # Its type has report_output.
+
+
 class Pause(Struct, forbid_unknown_fields=True, omit_defaults=True):
     """Names exactly one type, queue or group."""
 

@@ -166,6 +166,9 @@ class Context(JobFacts):
             cwd = variables["HOME"] = variables["TMPDIR"] = str(self.scratch)
         elif self._job.files and "TMPDIR" not in job_type.options.env:
             variables["TMPDIR"] = str(self.scratch)  # Copies of its inputs go when they do.
+        live = None
+        if job_type.options.report_output:
+            live = self._runner.output.of((self._job.job_id, self._job.token))
         callers.append(caller)
         try:
             done = await run_program(
@@ -177,6 +180,7 @@ class Context(JobFacts):
                 watchdog=self._runner.watchdog,
                 kill_at=self._start.kill_at,
                 on_line=on_line,
+                live=live,
             )
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOEXEC, errno.EACCES):

@@ -11,6 +11,7 @@ from app.jobs.child_pool import ChildPool
 from app.jobs.context import Context, Started
 from app.jobs.failures import EndsAs, Failure, JobError
 from app.jobs.job_type import JobType
+from app.jobs.live_output import OutputBoard
 from app.jobs.process import TERM_GRACE_S, keep_inherited_descriptors_to_ourselves
 from app.jobs.progress import ProgressBoard
 from app.jobs.scratch import Scratch
@@ -32,6 +33,7 @@ class Runner:
         self.watchdog = Watchdog()
         self.children = ChildPool(self.watchdog, max_idle=concurrency)
         self.progress = ProgressBoard()
+        self.output = OutputBoard()
         self.scratches: dict[AttemptId, Scratch] = {}  # Whoever ends an attempt removes its own.
         self.starts: dict[AttemptId, Started] = {}  # Of those with rerun = false.
         self._scratch_parent, self._cores, self._running = scratch_parent, cores, 0
@@ -57,6 +59,8 @@ class Runner:
             finally:
                 self._running -= 1
                 strays, context._callers = context._callers, None
+                if self.output.open:
+                    self.output.end((job.job_id, job.token))
                 if strays:
                     await _stop_strays(strays)
             report = Report(job.job_id, job.token, "done")

@@ -93,7 +93,7 @@ class ProducerRoutes:
         return answer(AcceptedBatch((await self.intake.accept(rows, len(text))).ids), 202)
 
     async def show(self, request: web.Request) -> web.Response:
-        job_id, wait_s = _job_id(request), _JOB_QUERY.of_query(request).wait
+        job_id, wait_s = job_id_of(request), _JOB_QUERY.of_query(request).wait
         if wait_s and await self.control.status(job_id) not in ENDED:
             await self.endings.wait(job_id, min(wait_s, MAX_JOB_WAIT_S))
         return answer(await self._job(job_id))
@@ -115,13 +115,13 @@ class ProducerRoutes:
         return answer(JobPage(page, str(page[-1].id) if len(found) > len(page) else None))
 
     async def cancel(self, request: web.Request) -> web.Response:
-        return answer(await self._job(await self.control.cancel(_job_id(request))))
+        return answer(await self._job(await self.control.cancel(job_id_of(request))))
 
     async def retry(self, request: web.Request) -> web.Response:
-        return answer(await self._job(await self.control.retry(_job_id(request))))
+        return answer(await self._job(await self.control.retry(job_id_of(request))))
 
     async def replay(self, request: web.Request) -> web.Response:
-        return answer(await self._job(await self.control.replay(_job_id(request))))
+        return answer(await self._job(await self.control.replay(job_id_of(request))))
 
     async def schedules(self, request: web.Request) -> web.Response:
         return answer({"schedules": await self.overview.schedules()})
@@ -145,7 +145,7 @@ class ProducerRoutes:
         return job
 
 
-def _job_id(request: web.Request) -> int:
+def job_id_of(request: web.Request) -> int:
     text = request.match_info["id"]
     if not (text.isascii() and text.isdigit() and len(text) < 19):
         raise no_such_job()

@@ -37,6 +37,7 @@ from app.web.jobs.handlers import Handlers
 from app.web.jobs.runner import WebJobs
 from app.web.jobs.setup import pools_for, publish_types
 from app.web.outcomes import Outcomes
+from app.web.output_routes import OutputRoutes
 from app.web.overview import Overview
 from app.web.producer_routes import ProducerRoutes
 from app.web.retention import Retention
@@ -101,6 +102,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             *hooks.routes(),
             *HubRoute(db, settings, hints).routes(),
             *EnvRoutes(db, hub, hints, traffic).routes(),
+            *OutputRoutes(db, registry, traffic).routes(),
             *_health_routes(db),
         ]
 

@@ -22,6 +22,7 @@ from app.worker.heartbeat import Heart
 from app.worker.home import Home
 from app.worker.inputs import Inputs
 from app.worker.link import Link, LinkDown
+from app.worker.live_output import OutputSender
 from app.worker.outbox import Outbox
 from app.worker.slots import Slots
 from app.worker.spool import Spool
@@ -69,6 +70,7 @@ class Worker:
         self._brakes = brakes = Brakes(settings, home.path, spool, outbox, changed)
         self._claimer = claimer = Claimer(settings, instance, link, slots, brakes.reason)
         self._heart = Heart(settings, instance, types, link, runner, slots, outbox, claimer, brakes)
+        self._output = OutputSender(transport, runner.output)
         self._stop, self._hurry = asyncio.Event(), asyncio.Event()
         self.connected = asyncio.Event()
 
@@ -89,6 +91,7 @@ class Worker:
                 async with background(
                     heartbeat=self._heart.beat_forever(),
                     progress=self._heart.send_progress_forever(),
+                    output=self._output.send_forever(),
                     reports=self._outbox.reporter.send_forever(),
                     refused=self._outbox.reporter.resend_refused_forever(),
                     watchdog=self._runner.watchdog.keep_alive_forever(),
@@ -145,6 +148,7 @@ class Worker:
         await _until(lambda: self._slots.is_empty, TERM_GRACE_S + 1)
         await _until(lambda: heart.holds_nothing, LAST_WORDS_S if self._outbox.is_moving else 1)
         await self._say_goodbye()
+        await _until(lambda: self._output.is_idle or self._link.is_down, LAST_WORDS_S)
 
     async def _say_goodbye(self) -> None:
         if self._heart.holds_nothing:
