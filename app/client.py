@@ -7,7 +7,7 @@ import os
 import tempfile
 import time
 import uuid
-from collections.abc import Iterable, Mapping
+from collections.abc import AsyncIterator, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar, Unpack
 from urllib.parse import quote
@@ -25,6 +25,7 @@ from app.wire import (
     File,
     Job,
     JobOptions,
+    JobOutput,
     JobPage,
     NewJob,
     NewStep,
@@ -97,6 +98,18 @@ class Client:
                     job_id = job.chain.latest
                 elif job.status in ENDED:
                     return job
+
+    async def output(self, job_id: int, *, after: int = 0, wait: float = 0) -> JobOutput:
+        """What its programs have printed beyond the cursor `after`, waiting for some to come."""
+        path, query = f"/v1/jobs/{job_id:d}/output", {"after": after, "wait": wait}
+        return await self._call(JobOutput, "GET", path, query=query, wait_s=wait)
+
+    async def follow(self, job_id: int) -> AsyncIterator[JobOutput]:
+        """Its output from the start and as it comes, until the job has ended."""
+        page = await self.output(job_id)
+        yield page
+        while page.enabled and not page.ended:
+            yield (page := await self.output(job_id, after=page.cursor, wait=MAX_WAIT_S))
 
     async def jobs(
         self,

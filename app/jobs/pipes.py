@@ -8,6 +8,8 @@ import contextlib
 import os
 from collections.abc import Callable
 
+from app.jobs.live_output import Transcript
+
 _TAIL_BYTES = 16_384
 _READ_BYTES = 65_536
 _PIPE_MAX_BYTES = 2**20  # The most that an ordinary process can make a pipe hold.
@@ -64,8 +66,10 @@ class Lines:
 
 
 class Output:
-    def __init__(self, limit: int, lines: Lines | None = None) -> None:
-        self._lines = lines
+    def __init__(
+        self, limit: int, lines: Lines | None = None, live: Transcript | None = None
+    ) -> None:
+        self._lines, self._live = lines, live.stream() if live else None
         self._ours, self.theirs = os.pipe()
         os.set_blocking(self._ours, False)
         self._watched = False
@@ -84,6 +88,8 @@ class Output:
         while left > 0 and (size := self._read()):
             left -= size
         os.close(self._ours)
+        if self._live:
+            self._live(b"")
 
     def _read(self) -> int:
         try:
@@ -94,6 +100,8 @@ class Output:
             self.capture.add(chunk)
             if self._lines:
                 self._lines.add(chunk)
+            if self._live:
+                self._live(chunk)
         return len(chunk)
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from app.jobs.live_output import Transcript
 from app.jobs.pipes import Capture, Input, Lines, Output
 from app.jobs.watchdog import Watchdog
 from app.jobs.watchdog_program import boot_clock
@@ -136,6 +137,7 @@ async def run_program(
     kill_at: float | None = None,
     timeout_s: float | None = None,
     on_line: Callable[[str], object] | None = None,
+    live: Transcript | None = None,
 ) -> Finished:
     """Runs a program to its end. Whatever it leaves running is killed, on cancellation too."""
     pipes: list[Input | Output] = []
@@ -148,8 +150,8 @@ async def run_program(
     # Watching costs twenty system calls, which a program that is over by then doesn't need.
     timer = asyncio.get_running_loop().call_later(_WATCH_PIPES_AFTER_S, watch_pipes)
     try:
-        pipes.append(out := Output(max_stdout_bytes, lines))
-        pipes.append(err := Output(_STDERR_BYTES))
+        pipes.append(out := Output(max_stdout_bytes, lines, live))
+        pipes.append(err := Output(_STDERR_BYTES, live=live))
         if stdin:
             pipes.append(Input(stdin))
         group = await ProcessGroup.start(
