@@ -1,24 +1,28 @@
 """A short run of ops/chaos, and proof that each of its checks can fail."""
 
+import json
 import os
 import signal
 import subprocess
+from collections import Counter
 from dataclasses import replace
 from datetime import UTC, datetime
 from types import SimpleNamespace
 
 import pytest
+from rig.receiver import Received
 from storm.checks import check_listing, check_order
 from storm.cluster import HERE, Cluster
 from storm.faults import KINDS
 from storm.journal import Journal, Run
 from storm.orders import Order
+from storm.sequels import Record, Step, check_sequels
 from storm.trial import Plan, run_trial
 from support import until
 
 from app.wire import PastAttempt
 
-pytestmark = pytest.mark.timeout(360)  # Past a trial's own limit, so that it cleans up.
+pytestmark = pytest.mark.timeout(480)  # Past a trial's own limit, so that it cleans up.
 OWN = "the attempt's own outcome"
 
 
@@ -29,6 +33,7 @@ async def test_every_kind_of_fault_loses_nothing(tmp_path):
     assert not {rule for rule, _ in findings.violations}, f"the logs are in {tmp_path}"
     assert findings.figures["jobs acknowledged"] == 1000
     assert findings.figures["lost attempts"] > 0
+    assert findings.figures["tries at sending them"] > findings.figures["messages"] > 100
 
 
 async def test_a_broken_fence_is_caught(tmp_path):
@@ -90,3 +95,29 @@ async def test_leftovers_are_found(tmp_path):
     await until(lambda: not cluster.processes_left())
     (tmp_path / "machine1/workers/7/spool").mkdir(parents=True)
     assert cluster.files_left()
+
+
+def message(message_id, kind, job_id, result):
+    body = {"type": kind, "data": {"id": job_id, "result": result}}
+    return Received("/", {"webhook-id": message_id}, json.dumps(body).encode(), taken=True)
+
+
+def test_the_checks_of_chains_and_deliveries_can_fail():
+    orders = [Order("k", "chaos.quick", {}, chain=True, notify=True, final=job(result=0))]
+    second, third = {"after": 0}, {"after": {"after": 0}}
+    record = Record([Step(2, 1, "done", second), Step(3, 1, "done", third)], Counter([2, 3]), 0)
+    good = [message("a", "decided", 2, second), message("b", "decided", 3, third)]
+    good += [message("c", "job.done", 3, third)] * 2
+
+    def broken(received=good, **changes):
+        return {rule for rule, _ in check_sequels(orders, record._replace(**changes), received)}
+
+    assert broken() == set()
+    assert broken(good[1:]) == broken([*good, message("d", "job.done", 3, third)])
+    assert broken(good[1:]) == {"each end is told once"}
+    assert broken([*good, message("c", "job.done", 3, 1)]) == {"one id, one message"}
+    assert broken(ledger=Counter([2, 2, 3])) == {"a decision commits once"}
+    assert broken(steps=record.steps * 2) == {"a chain has each step once"}
+    assert broken(unfinished=1) == {"every job ends"}
+    orders[0].final.result = 1
+    assert broken() == {"a step gets the recorded result"}

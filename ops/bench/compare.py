@@ -17,6 +17,7 @@ from pathlib import Path
 
 import documents
 import laravel_jobs
+import office
 import psutil
 import scale
 import transfers
@@ -80,6 +81,8 @@ LONG = {
     "steady-load": scale.steady_load,
 }
 WITH_BASELINES = {
+    "hooks": office.hooks,
+    "deliveries": office.deliveries,
     "files-folder": transfers.in_a_folder,
     "files-s3": transfers.in_a_bucket,
     "slow-link": transfers.over_a_slow_link,

@@ -119,13 +119,26 @@ async def enqueue_batches(stack: Stack) -> Figures:
 
 async def enqueue_from_wrk(stack: Stack) -> Figures:
     body = msgspec.json.encode(NewJob("bench.noop", payload())).decode()
+    header = f"Authorization: Bearer {stack.client.token}"
+    return {"jobs_per_s": await post_with_wrk(stack, "/v1/jobs", body, header)}
+
+
+async def post_with_wrk(
+    stack: Stack, path: str, body: str, header: str, unique_header: str = ""
+) -> float:
+    """Requests a second, each of which has made a job."""
     acknowledged = 0
     for seconds in (1, ENQUEUE_S):  # wrk's shortest run is a second.
         wrk = await asyncio.create_subprocess_exec(
             *f"wrk --threads 1 --connections {PRODUCERS} --duration {seconds} --script".split(),
             HERE / "enqueue.lua",
-            f"{stack.client.url}/v1/jobs",
-            env=os.environ | {"BENCH_BODY": body, "BENCH_TOKEN": stack.client.token},
+            *("--header", header, stack.client.url + path),
+            env=os.environ
+            | {
+                "BENCH_BODY": body,
+                "BENCH_UNIQUE_HEADER": unique_header,
+                "BENCH_SEED": str(seconds),
+            },
             stdout=asyncio.subprocess.PIPE,
         )
         run = json.loads((await wrk.communicate())[0].splitlines()[-1])
@@ -135,7 +148,7 @@ async def enqueue_from_wrk(stack: Stack) -> Figures:
     stored = await _count(stack, "ready")
     if not acknowledged <= stored <= acknowledged + 2 * PRODUCERS:
         expect("jobs stored", stored, acknowledged)
-    return {"jobs_per_s": run["requests"] / run["seconds"]}
+    return float(run["requests"] / run["seconds"])
 
 
 async def pickup(stack: Stack, jobs: int = 300, warm_up: int = 20) -> Figures:

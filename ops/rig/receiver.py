@@ -14,6 +14,7 @@ class Received:
     path: str
     headers: dict[str, str]
     body: bytes
+    taken: bool = False  # For an `answer` to note that it gave a 2xx.
 
     @property
     def json(self):

@@ -14,6 +14,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import asyncpg
 import psutil
+from rig.receiver import SECRET
 from rig.wires import listening
 
 from app.jobs.watchdog import Watchdog
@@ -108,10 +109,13 @@ def _kill(processes: list[psutil.Process]) -> None:
 
 
 @contextlib.asynccontextmanager
-async def running_cluster(folder: Path) -> AsyncIterator[Cluster]:
+async def running_cluster(folder: Path, receiver_url: str) -> AsyncIterator[Cluster]:
     async with contextlib.AsyncExitStack() as stack:
         url = stack.enter_context(embedded_postgres(folder / "postgres"))
         cluster = Cluster(folder, url, Journal(folder / "journal"))
+        db = await asyncpg.connect(url)
+        await db.execute("CREATE TABLE ledger (job_id bigint)")
+        await db.close()
         stack.callback(lambda: _kill(cluster.processes_left()))
         watchdog = stack.enter_context(contextlib.closing(Watchdog()))  # For SIGKILL to us.
         watchdog.start()
@@ -124,7 +128,7 @@ async def running_cluster(folder: Path) -> AsyncIterator[Cluster]:
             settings |= {
                 "PATH": os.environ["PATH"],
                 "PYTHONPATH": HERE.parent,
-                "APP_JOBS": HERE / "jobs.py",
+                "APP_JOBS": f"{HERE / 'jobs.py'},{HERE / 'jobs.toml'}",
                 "WORKER_TOKEN": f"worker-{cluster.api_token}",
                 "CHAOS_JOURNAL": cluster.journal.path,
                 "CHAOS_WORKER": name,
@@ -142,6 +146,8 @@ async def running_cluster(folder: Path) -> AsyncIterator[Cluster]:
                 name,
                 DATABASE_URL=url.replace(str(server.parent), sockets),
                 PORT=0,
+                CHAOS_RECEIVER=receiver_url,
+                CHAOS_SECRET=SECRET,
                 REQUIRE_HTTPS="false",
                 API_TOKEN=cluster.api_token,
                 LEASE_SECONDS=LEASE_S,

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from app.jobs import BlockingContext, Context, JobError, job
+from app.jobs import BlockingContext, Context, JobError, WebContext, job
 from storm.journal import append
 
 Payload = dict[str, Any]
@@ -77,3 +77,17 @@ async def program(ctx: Context, payload: Payload) -> Payload:
 @job("chaos.once", rerun=False, max_attempts=1, timeout=10)
 async def once(ctx: Context, payload: Payload) -> Payload:
     return await run_program(ctx, payload)
+
+
+@job("chaos.step")
+async def step(ctx: Context, payload: Payload) -> Payload:
+    """A later step of a chain. Its result names every run before it."""
+    await asyncio.sleep(0.2)
+    return {"run": secrets.token_hex(8), "after": payload["previous"]}
+
+
+@step.on_done(max_attempts=100, backoff=[0.2])  # An outage under ctx.db spends an attempt.
+async def decide(ctx: WebContext, result: Payload) -> None:
+    await ctx.db.execute("INSERT INTO ledger VALUES ($1)", ctx.job.id)
+    await ctx.send("receiver", {"type": "decided", "data": {"id": ctx.job.id, "result": result}})
+    await asyncio.sleep(0.1)

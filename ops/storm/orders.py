@@ -7,7 +7,8 @@ from typing import Any
 from app.wire import Job
 
 # Jobs a second, so that a larger run needs no more slots. All the rest are quick.
-RATES = {"slow": 3, "file": 2, "program": 2, "once": 2, "flaky": 3, "blocking": 1}
+RATES = {"slow": 3, "file": 2, "program": 2, "once": 2, "flaky": 3, "blocking": 1, "chain": 3}
+CHAIN_STEPS = 2  # After the first.
 SECONDS = {"slow": (1.1, 2), "file": (0, 1.3), "program": (0, 0.6), "once": (0, 1.5)}
 
 
@@ -18,6 +19,8 @@ class Order:
     payload: dict[str, Any]
     source_bytes: int = 0
     cancel_after_s: float | None = None
+    chain: bool = False
+    notify: bool = False
     retry: bool = False  # By hand, once, if it fails or is cancelled.
 
     ids: set[int] = field(default_factory=set)  # Each that was acknowledged for the key.
@@ -36,6 +39,11 @@ def make_orders(rng: random.Random, count: int, seconds: float) -> list[Order]:
     orders = []
     for number, kind in enumerate(rng.choices(list(weights), list(weights.values()), k=count)):
         order = Order(f"k{number}", f"chaos.{kind}", {"key": f"k{number}"})
+        order.notify = kind != "quick" or number % 20 == 0
+        if kind == "chain":
+            order.type, order.chain = "chaos.quick", True
+            orders.append(order)
+            continue
         if kind == "flaky":
             order.payload["failures"] = rng.choice((1, 1, 2, 3))
         elif kind != "quick":

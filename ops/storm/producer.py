@@ -8,10 +8,10 @@ from typing import TypeVar
 
 import aiohttp
 
-from app.client import Client, NewJob, Refused
+from app.client import Client, NewJob, NewStep, Refused
 from app.tasks import each
 from app.wire import ENDED, Job, JobSummary
-from storm.orders import Order
+from storm.orders import CHAIN_STEPS, Order
 
 T = TypeVar("T")
 TICK_S = 0.05
@@ -72,7 +72,7 @@ class Producer:
         while cursor := page.cursor:
             page = await insist(lambda: self._client.jobs(limit=1000, cursor=cursor))
             listed += page.jobs
-        return listed
+        return [job for job in listed if job.key]  # The others have followed from these.
 
     def _spawn(self, step: Awaitable[None], order: Order) -> None:
         self._tasks.create_task(self._noting(step, order))
@@ -99,6 +99,8 @@ class Producer:
 
     async def _new_job(self, order: Order) -> NewJob:
         job = NewJob(order.type, order.payload, key=order.key)
+        job.notify = "receiver" if order.notify else None
+        job.then = [NewStep("chaos.step")] * CHAIN_STEPS if order.chain else None
         if order.source_bytes:
             job.files = {"source": (await insist(lambda: self._client.upload(order.source()))).id}
         return job

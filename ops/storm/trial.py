@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from rig.receiver import receiving
+
 from app.client import Client
 from storm.checks import UNKNOWN, Violation, check_listing, check_order
 from storm.cluster import WEBS, WORKERS, Cluster, running_cluster
@@ -16,6 +18,7 @@ from storm.faults import KINDS, inflict_all, schedule
 from storm.journal import Journal
 from storm.orders import Order, make_orders
 from storm.producer import Producer
+from storm.sequels import check_sequels, make_unsteady, settled_record
 
 JOBS_PER_S = 320
 FAULT_EVERY_S = 1.5
@@ -37,7 +40,7 @@ class Plan:
 
     @property
     def limit_s(self) -> float:
-        return 2 * self.load_s + self.settle_s + 120
+        return 2 * self.load_s + 2 * self.settle_s + 120
 
 
 @dataclass
@@ -59,9 +62,11 @@ async def run_trial(plan: Plan, folder: Path) -> Findings:
 
     async with (
         asyncio.timeout(plan.limit_s),
-        running_cluster(folder) as cluster,
+        receiving() as receiver,
+        running_cluster(folder, receiver.url) as cluster,
         Client(cluster.links["producer"].url, cluster.api_token) as client,
     ):
+        make_unsteady(receiver, random.Random(f"receiver {plan.seed}"))
         if plan.break_fence:
             await cluster.break_fence()
         producer = Producer(client, orders, folder)
@@ -73,6 +78,7 @@ async def run_trial(plan: Plan, folder: Path) -> Findings:
                 patience.reschedule(asyncio.get_running_loop().time() + plan.settle_s)
         note("the producer has stopped waiting")
         await cluster.all_ready()
+        record = await settled_record(cluster.database_url, plan.settle_s)
         # Workers first: whatever they still deliver must change no outcome.
         await cluster.stop(WORKERS)
         violations = list(check_listing(orders, await producer.look_again()))
@@ -81,10 +87,16 @@ async def run_trial(plan: Plan, folder: Path) -> Findings:
     violations += [Violation("no request is refused", one) for one in producer.complaints]
     for role in cluster.roles.values():
         violations += [Violation("roles exit only when told", one) for one in role.complaints]
+    violations += check_sequels(orders, record, receiver.received)
     cluster.journal.catch_up()
     for order in orders:
         violations += check_order(order, cluster.journal.by_job[min(order.ids, default=0)])
     figures = _figures(orders, cluster.journal) | {"seconds": round(time.monotonic() - started)}
+    figures |= {
+        "later steps of chains": len(record.steps),
+        "messages": len({one.id for one in receiver.received}),
+        "tries at sending them": len(receiver.received),
+    }
     return Findings(figures, Counter(fault.kind for fault in faults), violations)
 
 

@@ -53,7 +53,7 @@ async def test_nothing_is_made_outside_our_schema(db, sql):
 async def test_web_processes_may_start_together(database_url, sql):
     await asyncio.gather(*(open_and_close(database_url) for _ in range(4)))
     versions = await sql.fetchval("SELECT array_agg(version ORDER BY 1) FROM towline.migrations")
-    assert versions == list(range(1, len(list(MIGRATIONS.glob("*.sql"))) + 1))
+    assert versions == sorted(int(file.name[:4]) for file in MIGRATIONS.glob("*.sql"))
 
 
 async def test_a_database_from_a_later_towline_is_refused(db, sql, database_url):
