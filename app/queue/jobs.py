@@ -20,26 +20,49 @@ _MATCHES = """
     ($1::text IS NULL OR type = $1) AND ($2::text IS NULL OR queue = $2)
     AND ($3::text IS NULL OR group_name = $3) AND ($6::text IS NULL OR name = $6)
 """
-_IN_TABLE = f"""
-    SELECT job_id FROM towline.{{}} JOIN towline.jobs ON id = job_id
-    WHERE {_MATCHES} AND job_id < $4 {{}} ORDER BY job_id DESC LIMIT $5
+# The stretches of ids that may hold a match, newest first: the blocks that the chore has not
+# counted yet, and then those in which it found one, or in which a status has changed since.
+_STRETCHES = """
+    SELECT greatest(block << 11, counted_to + 1) AS low,
+           least((block << 11) + 2047, $4 - 1) AS high
+    FROM (SELECT counted_to FROM towline.block_progress LIMIT 1) progress, generate_series(
+        (SELECT min(id) FROM towline.jobs WHERE id > counted_to) >> 11,
+        least((SELECT max(id) FROM towline.jobs), $4::bigint - 1) >> 11) block
+    UNION ALL
+    SELECT min(first_id), least(max(last_id), $4 - 1) FROM towline.blocks
+    WHERE ($1::text IS NULL OR type = $1) AND ($2::text IS NULL OR queue = $2) AND first_id < $4
+      AND ({status} OR block IN (SELECT block FROM towline.changed_blocks))
+    GROUP BY block
+    ORDER BY high DESC
 """
+_IN_STRETCHES = f"""
+    SELECT id FROM ({_STRETCHES}) stretches, LATERAL (
+        SELECT id FROM towline.jobs WHERE {_MATCHES} AND {{ids}} ORDER BY id DESC LIMIT $5) found
+    ORDER BY high DESC LIMIT $5
+"""
+_ALL = "id BETWEEN low AND high"
+_ENDED = "SELECT job_id FROM towline.finished WHERE job_id BETWEEN low AND high"
 _NEWEST_IDS: dict[Status | None, str] = {
-    None: f"SELECT id FROM towline.jobs WHERE {_MATCHES} AND id < $4 ORDER BY id DESC LIMIT $5",
-    "queued": f"""
-        ({_IN_TABLE.format("scheduled", "")})
-        UNION ALL
-        (SELECT job_id FROM towline.ready
-         WHERE ($1 IS NULL OR type = $1) AND ($2 IS NULL OR queue = $2)
-           AND ($3 IS NULL OR seat = towline.seat($3)) AND job_id < $4
-           AND ($6 IS NULL OR (SELECT name FROM towline.jobs WHERE id = job_id) = $6)
-         ORDER BY job_id DESC LIMIT $5)
-        ORDER BY job_id DESC LIMIT $5
+    None: _IN_STRETCHES.format(status="true", ids=_ALL),
+    "queued": _IN_STRETCHES.format(
+        status="status IS NULL",
+        ids=f"{_ALL} AND id NOT IN ({_ENDED}) AND id NOT IN (SELECT job_id FROM towline.running)",
+    ),
+    "running": f"""
+        SELECT id FROM towline.jobs
+        WHERE {_MATCHES} AND id = ANY (ARRAY(SELECT job_id FROM towline.running WHERE job_id < $4))
+        ORDER BY id DESC LIMIT $5
     """,
-    "running": _IN_TABLE.format("running", ""),
-    "done": _IN_TABLE.format("finished", "AND status = 'done'"),
-    "failed": _IN_TABLE.format("finished", "AND status = 'failed'"),
-    "cancelled": _IN_TABLE.format("finished", "AND status = 'cancelled'"),
+    # IS TRUE keeps this a hash of the stretch, made only if one of its jobs matches.
+    "done": _IN_STRETCHES.format(
+        status="status = 'done'", ids=f"{_ALL} AND (id IN ({_ENDED} AND status = 'done')) IS TRUE"
+    ),
+    "failed": _IN_STRETCHES.format(
+        status="status = 'failed'", ids=f"id = ANY (ARRAY({_ENDED} AND status = 'failed'))"
+    ),
+    "cancelled": _IN_STRETCHES.format(
+        status="status = 'cancelled'", ids=f"id = ANY (ARRAY({_ENDED} AND status = 'cancelled'))"
+    ),
 }
 
 
@@ -90,6 +113,11 @@ def _summary(columns: Iterable[Any]) -> JobSummary:
     *plain, progress = columns
     plain.append(progress and msgspec.json.decode(progress, type=Progress))
     return JobSummary(*plain)
+
+
+async def summaries(db: Database, job_ids: Collection[int]) -> list[JobSummary]:
+    rows = await db.functions.fetch(f"SELECT {_SUMMARY} FROM towline.jobs_by_id($1)", job_ids)
+    return [_summary(row) for row in rows]
 
 
 async def newest(
