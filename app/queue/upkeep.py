@@ -16,7 +16,8 @@ async def promote(db: Database, limit: int) -> tuple[list[str], float | None]:
 
 async def vacuum_hot_tables(db: Database) -> None:
     await db.scans.execute(
-        "VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON) towline.ready, towline.running, towline.scheduled"
+        "VACUUM (SKIP_LOCKED, INDEX_CLEANUP ON) towline.ready, towline.running, "
+        "towline.scheduled, towline.newly_finished"
     )
 
 

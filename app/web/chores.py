@@ -19,6 +19,7 @@ from app.web.hub import Hub
 from app.web.outcomes import Outcomes
 from app.web.retention import Retention
 from app.web.schedules import Schedules
+from app.web.summarising import Summariser
 from app.web.vacuum import Vacuum
 
 log = logging.getLogger("towline.web")
@@ -59,6 +60,7 @@ class Chores:
             "release": self._repeat(self.release_stale, leader_only=True),
             "alerts": self._repeat(self.check_alerts, leader_only=True),
             "tidy": self._repeat(self.tidy, leader_only=True),
+            "summarise": self._repeat(Summariser(self._db).summarise, leader_only=True),
             "prune": self._repeat(self._retention.prune_jobs, leader_only=True),
             "sweep": self._repeat(self._retention.sweep_files, leader_only=True),
             "vanished": self._repeat(self._hub.cancel_for_vanished_apps, leader_only=True),
