@@ -15,6 +15,7 @@ from app.commands.finding import announcing_dev
 from app.errors import StartupError
 from app.roles import on_stop_signal
 from app.settings import EMBEDDED, Settings
+from app.web.dashboard.passes import sign_in_link
 from app.wire import NewJob
 
 SAMPLE_JOBS = Path(__file__).parent / "jobs" / "sample.toml"
@@ -28,6 +29,7 @@ async def run_dev(given: Mapping[str, str], *, sample: bool) -> None:
     environment = {
         "DATABASE_URL": EMBEDDED,
         "API_TOKEN": _kept_token(settings.state_dir / "dev-api-token"),
+        "ADMIN_TOKEN": _kept_token(settings.state_dir / "dev-admin-token"),
         "WORKER_TOKEN": _kept_token(settings.state_dir / "dev-worker-token"),
         "WORKER_GRACE_SECONDS": "5",  # Whoever presses Ctrl-C here is waiting.
         **{name: value for name, value in given.items() if value.strip()},
@@ -38,6 +40,9 @@ async def run_dev(given: Mapping[str, str], *, sample: bool) -> None:
         token = environment["API_TOKEN"].strip()
         job = await _run_sample(roles, token) if sample else NewJob("noop")
         click.echo(_how_to_try(roles.url, token, job))
+        link = sign_in_link(roles.url, environment["ADMIN_TOKEN"].strip())
+        kept = "" if given.get("ADMIN_TOKEN", "").strip() else " in the state's dev-admin-token"
+        click.echo(f"Open the dashboard (after an hour, use the ADMIN_TOKEN{kept}):\n\n  {link}\n")
         with announcing_dev(settings.state_dir, roles.url, environment):
             click.echo(f"Serving on {roles.url}, with state in {settings.state_dir}. Ctrl-C stops.")
             await roles.working

@@ -1,0 +1,140 @@
+"""The pages about jobs: the list, one job, and its downloads."""
+
+import asyncio
+import uuid
+from collections import Counter
+from dataclasses import dataclass
+from typing import Annotated, NamedTuple
+
+import msgspec
+from aiohttp import web
+from msgspec import Meta, Raw, Struct
+
+from app.jobs.registry import Registry
+from app.queue import files, jobs, summaries
+from app.queue.database import Database
+from app.storage.store import Store
+from app.web.control import no_such_job
+from app.web.dashboard.door import Page
+from app.web.dashboard.rendering import HEADERS, link
+from app.web.downloads import send_file
+from app.web.http import ApiError, Shape
+from app.web.overview import Overview
+from app.wire import Job, JobSummary, Name, Status
+
+PAGE_JOBS = 50
+_SHOWN_BYTES = 32 * 1024
+_LARGEST_ID = 2**63 - 1
+_JSON_PARTS = ("payload", "result", "meta")
+
+
+class Filter(Struct, omit_defaults=True):
+    status: Annotated[
+        Status | None, Meta(description="queued, running, done, failed or cancelled")
+    ] = None
+    type: Name | None = None
+    queue: Name | None = None
+    group: Name | None = None
+    name: Name | None = None
+    before: Annotated[int, Meta(ge=1, le=_LARGEST_ID, description="a job's id")] | None = None
+
+    async def newest(self, db: Database, limit: int) -> list[JobSummary]:
+        given = msgspec.structs.asdict(self)
+        before_id = given.pop("before") or _LARGEST_ID
+        return await jobs.newest(db, **given, before_id=before_id, limit=limit)
+
+    def href(self, **changes: object) -> str:
+        return link("/jobs", **{**msgspec.structs.asdict(self), "before": None, **changes})
+
+
+FILTER = Shape(Filter)
+
+
+class Excerpt(NamedTuple):
+    text: str
+    size: int
+    is_cut: bool
+
+
+def job_id_of(text: str) -> int:
+    text = text.strip().removeprefix("#")
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise no_such_job()
+    return int(text)
+
+
+@dataclass
+class JobPages:
+    db: Database
+    store: Store
+    registry: Registry
+    overview: Overview
+
+    async def list_jobs(self, request: web.Request) -> Page | web.Response:
+        if wanted := request.query.get("id"):
+            return web.Response(status=303, headers={"Location": f"/jobs/{job_id_of(wanted)}"})
+        chosen = FILTER.of_query(request)
+        found, census, now = await asyncio.gather(
+            chosen.newest(self.db, PAGE_JOBS + 1), summaries.census(self.db), summaries.now(self.db)
+        )
+        page, has_newer = found[:PAGE_JOBS], False
+        if shown := request.query.get("shown"):  # Someone is at work on these rows: keep them.
+            ids = [job_id_of(one) for one in shown.split(",")[:PAGE_JOBS]]
+            has_newer = not {job.id for job in page} <= set(ids)
+            page = await jobs.summaries(self.db, ids)
+        await self.overview.say_why_waiting(page)
+        counts = Counter[Status]()
+        for count in census.counts:
+            if chosen.type in (None, count.type) and chosen.queue in (None, count.queue):
+                counts[count.status] += count.jobs
+        if census.behind and not (chosen.type or chosen.queue):
+            counts = Counter(await jobs.counts(self.db))
+        values = {
+            "now": now,
+            "filter": chosen,
+            "jobs": page,
+            "has_newer": has_newer,
+            "has_older": len(found) > PAGE_JOBS,
+            "census": census,
+            "counts": None if chosen.group or chosen.name else counts,
+        }
+        return Page("jobs", values)
+
+    async def show(self, request: web.Request) -> Page:
+        job = await self._job(request)
+        await self.overview.say_why_waiting([job])
+        values = {
+            "now": await summaries.now(self.db),
+            "job": job,
+            "since": await summaries.waiting_since(self.db, job.id),
+            "parts": {part: _excerpt(getattr(job, part)) for part in _JSON_PARTS},
+        }
+        return Page("job", values)
+
+    async def download_json(self, request: web.Request) -> web.Response:
+        job, part = await self._job(request), request.match_info["part"]
+        saved = {"Content-Disposition": f'attachment; filename="job-{job.id}-{part}.json"'}
+        body = bytes(getattr(job, part))
+        return web.Response(body=body, content_type="application/json", headers=HEADERS | saved)
+
+    async def download_file(self, request: web.Request) -> web.StreamResponse:
+        job, role = await self._job(request), request.match_info["role"]
+        file = (job.inputs if request.match_info["side"] == "inputs" else job.files).get(role)
+        if file and file.id:
+            for row in (await files.published(self.db, [uuid.UUID(file.id)])).values():
+                return await send_file(request, self.store, row.key, row.name, row.sha256, row.etag)
+        elif file and file.key:
+            return await send_file(request, self.store, file.key, file.name, None)
+        raise ApiError(404, "not_found", f"job {job.id} has no such file")
+
+    async def _job(self, request: web.Request) -> Job:
+        if job := await jobs.get(self.db, job_id_of(request.match_info["id"])):
+            return job
+        raise ApiError(404, "not_found", "there is no such job; old ones go after RETENTION_DAYS")
+
+
+def _excerpt(value: Raw) -> Excerpt:
+    start = bytes(memoryview(value)[: _SHOWN_BYTES + 1])
+    whole = msgspec.json.format(start, indent=2) if len(start) <= _SHOWN_BYTES else start
+    is_cut = len(whole) > _SHOWN_BYTES
+    return Excerpt(whole[:_SHOWN_BYTES].decode(errors="ignore"), len(value), is_cut)

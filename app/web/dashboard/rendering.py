@@ -1,0 +1,115 @@
+"""Templates, the files that they link to, and how they put numbers and times."""
+
+import functools
+import hashlib
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode
+
+import jinja2
+from aiohttp import web
+from markupsafe import Markup
+
+from app.web.http import ApiError
+
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; "
+        "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+_HERE = Path(__file__).parent
+_STATIC = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
+
+
+def duration(seconds: float) -> str:
+    if seconds < 0.9995:
+        return f"{max(seconds, 0) * 1000:.0f} ms"
+    if seconds < 9.95:
+        return f"{seconds:.1f}".removesuffix(".0") + " s"
+    if (whole := round(seconds)) < 60:
+        return f"{whole} s"
+    units = [("d", whole // 86400), ("h", whole // 3600 % 24), ("min", whole // 60 % 60)]
+    units.append(("s", whole % 60 if whole < 600 else 0))
+    while not units[0][1]:
+        del units[0]
+    return " ".join(f"{amount} {unit}" for unit, amount in units[:2] if amount)
+
+
+def compact(number: float) -> str:
+    for unit, size in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if number >= 0.9995 * size:
+            return f"{number / size:.3g}{unit}"
+    return f"{number:.3g}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def ago(moment: datetime, now: datetime) -> str:
+    seconds = abs((now - moment).total_seconds())
+    for unit, size, least in (("d", 86400, 2), ("h", 3600, 2), ("min", 60, 1), ("s", 1, 1)):
+        if seconds >= size * least:
+            span = f"{seconds // size:.0f} {unit}"
+            return f"{span} ago" if moment < now else f"in {span}"
+    return "now"
+
+
+def stamp(moment: datetime, text: str | None = None) -> Markup:
+    """The script puts it in the reader's zone: as the text, or else as the tooltip."""
+    utc = moment.astimezone(UTC)
+    in_full = f"{utc:%Y-%m-%d %H:%M:%S} UTC"
+    if text is None:
+        return Markup('<time datetime="{}">{}</time>').format(utc.isoformat(), in_full)
+    return Markup('<time datetime="{}" title="{}">{}</time>').format(utc.isoformat(), in_full, text)
+
+
+def link(path: str, **query: object) -> str:
+    given = urlencode({name: value for name, value in query.items() if value})
+    return f"{path}?{given}" if given else path
+
+
+@functools.cache
+def _static(name: str) -> tuple[bytes, str]:
+    body = (_HERE / "static" / name).read_bytes()
+    return body, f"/static/{name}?{hashlib.sha256(body).hexdigest()[:12]}"
+
+
+async def static_file(request: web.Request) -> web.Response:
+    if (name := request.match_info["name"]) not in _STATIC:
+        raise ApiError(404, "not_found", "there is no such file")
+    body, path = _static(name)
+    # During an upgrade, a page from one web may ask another for its version.
+    keep = "max-age=31536000, immutable" if request.path_qs == path else "no-store"
+    headers = {**HEADERS, "Cache-Control": keep}
+    return web.Response(body=body, content_type=_STATIC[name], charset="utf-8", headers=headers)
+
+
+_templates = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(_HERE / "templates"),
+    autoescape=True,
+    undefined=jinja2.StrictUndefined,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_templates.globals |= {"link": link, "static": lambda name: _static(name)[1]}
+_templates.filters |= {
+    "ago": lambda moment, now: stamp(moment, ago(moment, now)),
+    "compact": compact,
+    "counted": counted,
+    "duration": duration,
+    "number": "{:,}".format,
+    "stamp": stamp,
+    "until": lambda start, end: duration((end - start).total_seconds()),
+}
+
+
+def render(template: str, values: Mapping[str, Any]) -> str:
+    return _templates.get_template(f"{template}.html").render(values)
