@@ -21,6 +21,7 @@ from app.web.alerts import Alerter
 from app.web.chores import Chores
 from app.web.claims import Claims
 from app.web.control import Control
+from app.web.dashboard.routes import dashboard_routes
 from app.web.endings import Endings
 from app.web.env_routes import EnvRoutes
 from app.web.file_routes import FileRoutes
@@ -103,6 +104,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             *HubRoute(db, settings, hints).routes(),
             *EnvRoutes(db, hub, hints, traffic).routes(),
             *OutputRoutes(db, registry, traffic).routes(),
+            *dashboard_routes(settings, db, store, registry, overview, control, hub),
             *_health_routes(db),
         ]
 

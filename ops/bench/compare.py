@@ -15,6 +15,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import dashboard
 import documents
 import laravel_jobs
 import office
@@ -77,6 +78,7 @@ WORKLOADS = {
 # These run only when named, and once: they take their turns inside.
 LONG = {
     "full-database": scale.full_database,
+    "dashboard": dashboard.pages,
     "parked-claims": scale.parked_claims,
     "steady-load": scale.steady_load,
 }
