@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import NamedTuple
 
 from app.queue.database import Database
-from app.wire import Status
+from app.wire import DELIVERY_PREFIX, JobSummary, Status
 
 STEPS_S = (60, 30 * 60, 3 * 3600)
 KEPT_STEPS = 60
@@ -167,19 +167,29 @@ async def ended(db: Database, step_s: int, since: datetime) -> list[Ended]:
     return [Ended(*row) for row in rows]
 
 
-async def running_on(db: Database, each: int) -> dict[str, list[int]]:
+async def held(db: Database, each: int) -> list[int]:
     """The jobs that each worker has held for longest."""
     rows = await db.queries.fetch(
         """
-        SELECT worker, (array_agg(job_id ORDER BY started_at, job_id))[:$1]
+        SELECT unnest((array_agg(job_id ORDER BY started_at, job_id))[:$1])
         FROM towline.running GROUP BY worker
         """,
         each,
     )
-    return {row[0]: row[1] for row in rows}
+    return [row[0] for row in rows]
 
 
-async def now(db: Database) -> datetime:
-    """Ages are told by the database's clock, which stamped what they are the ages of."""
-    moment: datetime = await db.queries.fetchval("SELECT now()")
-    return moment
+async def last_words(db: Database, jobs: Collection[JobSummary]) -> dict[int, str]:
+    """The last error of each job that waits for a retry, and the status of each delivery made."""
+    rows = await db.queries.fetch(
+        """
+        SELECT id, (SELECT left(error, 240) FROM towline.past_attempts WHERE job_id = id
+                    ORDER BY finished_at DESC LIMIT 1)
+        FROM unnest($1::bigint[]) id
+        UNION ALL SELECT job_id, 'HTTP ' || (result::json ->> 'status')
+        FROM towline.finished WHERE job_id = ANY ($2)
+        """,
+        [job.id for job in jobs if job.status == "queued" and job.attempts],
+        [job.id for job in jobs if job.status == "done" and job.type.startswith(DELIVERY_PREFIX)],
+    )
+    return {job_id: words for job_id, words in rows if words}

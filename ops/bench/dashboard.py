@@ -48,7 +48,17 @@ _BEHIND = """
     SELECT EXISTS (SELECT FROM towline.changed_blocks)
         OR (SELECT max(id) FROM towline.jobs) > (SELECT counted_to FROM towline.block_progress)
 """
-PAGES = ["/", "/?period=day", "/?period=week", "/queues", "/workers", "/environments", "/jobs/5"]
+PAGES = [
+    "/",
+    "/?period=day",
+    "/?period=week",
+    "/queues",
+    "/workers",
+    "/environments",
+    "/schedules",
+    "/deliveries",
+    "/jobs/5",
+]
 # With how many jobs each finds, where that does not depend on the size.
 LISTS = {
     "": 50,

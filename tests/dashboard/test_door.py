@@ -7,9 +7,18 @@ from visitor import ADMIN_TOKEN, Visitor, ask, cookie_of, words
 
 from app.web.dashboard import passes
 
-PAGES = ["/", "/jobs", "/jobs/1", "/queues", "/workers", "/environments"]
+PAGES = [
+    "/",
+    "/jobs",
+    "/jobs/1",
+    "/queues",
+    "/workers",
+    "/environments",
+    "/schedules",
+    "/deliveries",
+]
 DOWNLOADS = ["/jobs/1/payload.json", "/jobs/1/inputs/source"]
-ACTIONS = ["/do/cancel", "/do/retry", "/do/pause", "/do/resume", "/sign-out"]
+ACTIONS = ["/do/cancel", "/do/retry", "/do/replay", "/do/pause", "/do/resume", "/sign-out"]
 
 
 async def test_nothing_is_shown_or_done_before_signing_in(web):

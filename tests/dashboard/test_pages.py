@@ -4,7 +4,7 @@ from urllib.parse import unquote
 
 import pytest
 from stores import Folder
-from support import ROOT, becomes, needs, until, working
+from support import ROOT, becomes, needs, working
 from visitor import ADMIN_TOKEN, Visitor, cookie_of, fail, words
 
 from app.client import NewJob
@@ -17,20 +17,13 @@ def notice(answer):
     return unquote(cookie_of(answer).partition("=")[2])
 
 
-async def says(visitor, path, text):
-    async def has_it():
-        return text in await visitor.reads(path)
-
-    await until(has_it)
-
-
 async def test_the_overview_says_what_is_wrong_until_it_is_mended(web, visitor):
     assert "No worker has connected yet" in await visitor.reads("/")
     job_id = await web.client.enqueue("flaky", {"works_on": 2}, max_attempts=1)
     assert "1 flaky job queued" in await visitor.reads("/")
     assert "Waiting: no online worker runs flaky" in await visitor.reads(f"/jobs/{job_id}")
     async with working(web.url):
-        await says(visitor, "/", "1 job failed in the last 24 hours 1 flaky")
+        await visitor.waits_for("/", "1 job failed in the last 24 hours 1 flaky")
         for period in ("hour", "day", "week"):
             assert "0 done 1 failed 0 cancelled" in await visitor.reads(f"/?period={period}")
         assert "0 done 0 failed" in await visitor.reads("/?type=echo")
@@ -44,7 +37,7 @@ async def test_a_worker_shows_what_it_runs_and_where_it_differs(web, visitor, tm
     (own := tmp_path / "own.toml").write_text('[jobs.cat]\nrun = ["sleep", "60"]')
     async with working(web.url, app_jobs=own, worker_name="attic"):
         await becomes(web.client, job_id := await web.client.enqueue("cat"), "running")
-        await says(visitor, "/workers", "Its definition of cat differs")
+        await visitor.waits_for("/workers", "Its definition of cat differs")
         text = await visitor.reads("/workers")
         assert "attic online" in text and "1 of 4 slots" in text and f"cat {job_id}" in text
         assert "attic defines 1 type unlike the web" in await visitor.reads("/")

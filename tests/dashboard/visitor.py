@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from urllib.parse import urlencode
 
-from support import http
+from support import http, until
 
 ADMIN_TOKEN = "admin-secret"
 NASTY = "<img src=x onerror=alert(1)>\"'&amp; {{7*7}} ก"
@@ -40,6 +40,12 @@ class Visitor:
         answer = await self.get(path)
         assert answer.status == 200, answer.text
         return words(answer)
+
+    async def waits_for(self, path, text):
+        async def has_it():
+            return text in await self.reads(path)
+
+        await until(has_it)
 
     async def key(self):
         return re.search(r'name="key" value="(\w+)"', (await self.get("/workers")).text)[1]

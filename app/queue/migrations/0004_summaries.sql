@@ -27,7 +27,8 @@ CREATE FUNCTION towline.note_unfinished() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
     INSERT INTO towline.newly_finished
     SELECT NULL, array_agg(job_id) FROM changed HAVING count(*) > 0;
-    INSERT INTO towline.due_times SELECT job_id, now() FROM changed WHERE status <> 'done'
+    -- A retry moves one job. Retention takes a thousand, and the chore clears up after a stray.
+    INSERT INTO towline.due_times SELECT min(job_id), now() FROM changed HAVING count(*) = 1
     ON CONFLICT (job_id) DO UPDATE SET due_at = excluded.due_at;
     RETURN NULL;
 END $$;

@@ -20,6 +20,7 @@ from app.web.http import ApiError, invalid
 from app.wire import Name
 
 S = TypeVar("S", bound=Struct)
+_Act = Callable[[int], Awaitable[int]]
 MOST_AT_ONCE = 5000
 _LONGEST_S = 20  # Well within a proxy's patience.
 _STRIDE = 100
@@ -43,6 +44,9 @@ class Actions:
     async def cancel(self, form: Form) -> Done:
         return await self._on_jobs(form, self.control.cancel, "Cancelled")
 
+    async def replay(self, form: Form) -> Done:
+        return await self._on_jobs(form, self.control.replay, "Replayed")
+
     async def pause(self, form: Form) -> Done:
         target = _read(form, _Target)
         await self.control.pause(await self._scope(target, afresh=False), target.name)
@@ -59,7 +63,7 @@ class Actions:
         await hub.note_environment(self.db, target.name, afresh=afresh)
         return "group"
 
-    async def _on_jobs(self, form: Form, act: Callable[[int], Awaitable[object]], did: str) -> Done:
+    async def _on_jobs(self, form: Form, act: _Act, did: str) -> Done:
         if "all" not in form:
             ids = list(dict.fromkeys(map(job_id_of, form.getall("id", []))))[:PAGE_JOBS]
             return Done((await _apply(act, ids, did))[0] if ids else "Tick some jobs first.")
@@ -73,25 +77,23 @@ class Actions:
         return Done(f"{notice} The rest are below.", chosen.href(before=ids[tried - 1]))
 
 
-async def _apply(
-    act: Callable[[int], Awaitable[object]], ids: Sequence[int], did: str
-) -> tuple[str, int]:
+async def _apply(act: _Act, ids: Sequence[int], did: str) -> tuple[str, int]:
     """What happened, in words, and how many of the jobs there was time to try."""
-    refusals, tried, deadline = [], 0, time.monotonic() + _LONGEST_S
+    acted_on, refusals, tried, deadline = [], [], 0, time.monotonic() + _LONGEST_S
 
     async def one(job_id: int) -> None:
         try:
-            await act(job_id)
+            acted_on.append(await act(job_id))
         except ApiError as refusal:
             refusals.append(refusal)
 
     while tried < len(ids) and time.monotonic() < deadline:
         await each(some := ids[tried : tried + _STRIDE], one, at_once=3)
         tried += len(some)
-    if len(ids) == 1 and not refusals:
-        return f"{did} job {ids[0]}.", tried
+    if len(ids) == len(acted_on) == 1:
+        return f"{did} job {acted_on[0]}.", tried
     skipped = f" Skipped {len(refusals):,}: {refusals[0]}." if refusals else ""
-    return f"{did} {counted(tried - len(refusals), 'job')}.{skipped}", tried
+    return f"{did} {counted(len(acted_on), 'job')}.{skipped}", tried
 
 
 def _read(form: Form, kind: type[S]) -> S:

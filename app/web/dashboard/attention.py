@@ -1,15 +1,16 @@
 """What needs a person, worst first."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
-from app.queue.summaries import Ended
+from app.web.dashboard.backlog import Backlog
 from app.web.dashboard.rendering import ago, counted, duration, link
-from app.wire import JobSummary, Pause, WorkerInfo
+from app.wire import DELIVERY_PREFIX, Alert, JobSummary, Pause, WorkerInfo
 
 LONG_WAIT = timedelta(minutes=5)
+_SECOND = timedelta(seconds=1)
 _MISSED_FOR = timedelta(days=1)
 
 
@@ -20,41 +21,61 @@ class Concern(NamedTuple):
     href: str
 
 
-def of_waits(
-    fronts: Iterable[tuple[JobSummary, datetime, int]], now: datetime
-) -> Iterator[Concern]:
-    """Given the longest waiting job of a type and queue, since when, and how many are queued."""
-    for job, since, queued in fronts:
-        why = job.waiting_for or ""
-        unserved = why.startswith("no online")
-        if not why.endswith("is paused") and (unserved or now - since > LONG_WAIT):
-            waited = duration(max((now - since) // timedelta(seconds=1), 1))
+def of_alerts(alerts: Iterable[Alert], now: datetime) -> Iterator[Concern]:
+    pages = {"worker_offline": "/workers", "failures": "/jobs?status=failed"}
+    for alert in alerts:
+        href = pages.get(alert.name.partition(":")[0], "/queues")
+        yield Concern("bad", alert.text, f"An alert, raised {ago(alert.since, now)}", href)
+
+
+def of_waits(backlog: Backlog, first: Iterable[JobSummary], now: datetime) -> Iterator[Concern]:
+    """`first` has the jobs of the backlog's fronts, each with why it waits."""
+    reasons = {job.id: job.waiting_for for job in first}
+    queued = {(c.type, c.queue): c.jobs for c in backlog.census.counts if c.status == "queued"}
+    for front in backlog.fronts:
+        if not (why := reasons.get(front.job_id)) or why.endswith("is paused"):
+            continue
+        unserved, waited = why.startswith("no online"), now - front.since
+        if unserved or waited > LONG_WAIT:
+            jobs = counted(queued[front.type, front.queue], f"{front.type} job")
             yield Concern(
                 "bad" if unserved else "warn",
-                f"{counted(queued, f'{job.type} job')} queued, the oldest for {waited}",
-                f"Waiting for {why}" if not unserved else why[0].upper() + why[1:],
-                link("/jobs", status="queued", type=job.type, queue=job.queue),
+                f"{jobs} queued, the oldest for {duration(max(waited // _SECOND, 1))}",
+                f"Waiting: {why}",
+                link("/jobs", status="queued", type=front.type, queue=front.queue),
             )
 
 
-def of_failures(lately: Iterable[Ended], kept: Counter[str]) -> Iterator[Concern]:
+def of_failures(backlog: Backlog) -> Iterator[Concern]:
     """Retrying a type's failed jobs ends the concern, though the chart still shows them."""
     failed = Counter[str]()
-    for ended in lately:
+    for ended in backlog.ended:
         failed[ended.type] += ended.jobs if ended.status == "failed" else 0
-    if not (failed := failed & kept):
-        return
-    (worst, _), *others = failed.most_common()
-    yield Concern(
-        "bad",
-        f"{counted(failed.total(), 'job')} failed in the last 24 hours",
-        ", ".join(f"{jobs:,} {job_type}" for job_type, jobs in failed.most_common(4))
-        + (", and others" if len(failed) > 4 else ""),
-        link("/jobs", status="failed", type=None if others else worst),
-    )
+    if failed := failed & backlog.by_type("failed"):
+        yield Concern(
+            "bad",
+            f"{counted(failed.total(), 'job')} failed in the last 24 hours",
+            ", ".join(f"{jobs:,} {job_type}" for job_type, jobs in failed.most_common(4))
+            + (", and others" if len(failed) > 4 else ""),
+            link("/jobs", status="failed", type=min(failed) if len(failed) == 1 else None),
+        )
 
 
-def of_workers(workers: Sequence[WorkerInfo], now: datetime) -> Iterator[Concern]:
+def of_deliveries(
+    backlog: Backlog, retrying: Iterable[JobSummary], answers: Mapping[int, str]
+) -> Iterator[Concern]:
+    """They are retried for days before they fail."""
+    queued = backlog.by_type("queued")
+    for job in retrying:
+        what = f"Deliveries to {job.type.removeprefix(DELIVERY_PREFIX)} are being retried"
+        why = f"{queued[job.type]:,} queued; {answers.get(job.id, 'no answer')}"
+        yield Concern("warn", what, why, link("/jobs", status="queued", type=job.type))
+
+
+def of_workers(
+    workers: Sequence[WorkerInfo], alerts: Iterable[Alert], now: datetime
+) -> Iterator[Concern]:
+    told_of = {alert.name.partition(":")[2] for alert in alerts}
     if not workers:
         why = "Start one with APP_ROLE=worker, WEB_API_BASE and WORKER_TOKEN"
         yield Concern("warn", "No worker has connected yet", why, "/workers")
@@ -65,7 +86,7 @@ def of_workers(workers: Sequence[WorkerInfo], now: datetime) -> Iterator[Concern
         return
     for worker in workers:
         if not worker.online:
-            if now - worker.seen_at < _MISSED_FOR:
+            if now - worker.seen_at < _MISSED_FOR and worker.name not in told_of:
                 why = f"Last seen {ago(worker.seen_at, now)}"
                 yield Concern("note", f"{worker.name} is offline", why, "/workers")
             continue

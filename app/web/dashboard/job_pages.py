@@ -11,7 +11,7 @@ from aiohttp import web
 from msgspec import Meta, Raw, Struct
 
 from app.jobs.registry import Registry
-from app.queue import files, jobs, summaries
+from app.queue import files, jobs, summaries, upkeep
 from app.queue.database import Database
 from app.storage.store import Store
 from app.web.control import no_such_job
@@ -63,6 +63,19 @@ def job_id_of(text: str) -> int:
     return int(text)
 
 
+async def job_list(
+    db: Database, overview: Overview, request: web.Request, page: list[JobSummary]
+) -> dict[str, object]:
+    """What job_table.html needs. With `shown`, someone is at work on those rows, so they stay."""
+    has_newer = False
+    if shown := request.query.get("shown"):
+        ids = [job_id_of(one) for one in shown.split(",")[:PAGE_JOBS]]
+        has_newer = not {job.id for job in page} <= set(ids)
+        page = await jobs.summaries(db, ids)
+    await overview.say_why_waiting(page)
+    return {"jobs": page, "has_newer": has_newer, "said": await summaries.last_words(db, page)}
+
+
 @dataclass
 class JobPages:
     db: Database
@@ -75,14 +88,8 @@ class JobPages:
             return web.Response(status=303, headers={"Location": f"/jobs/{job_id_of(wanted)}"})
         chosen = FILTER.of_query(request)
         found, census, now = await asyncio.gather(
-            chosen.newest(self.db, PAGE_JOBS + 1), summaries.census(self.db), summaries.now(self.db)
+            chosen.newest(self.db, PAGE_JOBS + 1), summaries.census(self.db), upkeep.now(self.db)
         )
-        page, has_newer = found[:PAGE_JOBS], False
-        if shown := request.query.get("shown"):  # Someone is at work on these rows: keep them.
-            ids = [job_id_of(one) for one in shown.split(",")[:PAGE_JOBS]]
-            has_newer = not {job.id for job in page} <= set(ids)
-            page = await jobs.summaries(self.db, ids)
-        await self.overview.say_why_waiting(page)
         counts = Counter[Status]()
         for count in census.counts:
             if chosen.type in (None, count.type) and chosen.queue in (None, count.queue):
@@ -92,20 +99,20 @@ class JobPages:
         values = {
             "now": now,
             "filter": chosen,
-            "jobs": page,
-            "has_newer": has_newer,
             "has_older": len(found) > PAGE_JOBS,
             "census": census,
             "counts": None if chosen.group or chosen.name else counts,
         }
-        return Page("jobs", values)
+        listed = await job_list(self.db, self.overview, request, found[:PAGE_JOBS])
+        return Page("jobs", values | listed)
 
     async def show(self, request: web.Request) -> Page:
         job = await self._job(request)
         await self.overview.say_why_waiting([job])
         values = {
-            "now": await summaries.now(self.db),
+            "now": await upkeep.now(self.db),
             "job": job,
+            "said": await summaries.last_words(self.db, [job]),
             "since": await summaries.waiting_since(self.db, job.id),
             "parts": {part: _excerpt(getattr(job, part)) for part in _JSON_PARTS},
         }

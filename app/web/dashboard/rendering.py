@@ -13,6 +13,7 @@ from aiohttp import web
 from markupsafe import Markup
 
 from app.web.http import ApiError
+from app.wire import DELIVERY_PREFIX
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -100,6 +101,8 @@ _templates = jinja2.Environment(
     lstrip_blocks=True,
 )
 _templates.globals |= {"link": link, "static": lambda name: _static(name)[1]}
+_templates.globals["DELIVERY_PREFIX"] = DELIVERY_PREFIX
+_templates.tests["admitting"] = lambda names, name: names is None or name in names
 _templates.filters |= {
     "ago": lambda moment, now: stamp(moment, ago(moment, now)),
     "compact": compact,

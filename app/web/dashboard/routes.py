@@ -7,6 +7,7 @@ from app.storage.store import Store
 from app.web.control import Control
 from app.web.dashboard.actions import Actions
 from app.web.dashboard.door import Action, Door, View
+from app.web.dashboard.home_page import HomePage
 from app.web.dashboard.job_pages import JobPages
 from app.web.dashboard.rendering import static_file
 from app.web.dashboard.state_pages import StatePages
@@ -27,18 +28,21 @@ def dashboard_routes(
     door, do = Door(settings), Actions(db, control)
     state, jobs = StatePages(db, registry, overview, hub), JobPages(db, store, registry, overview)
     views: dict[str, View] = {
-        "/": state.home,
+        "/": HomePage(db, overview).show,
         "/jobs": jobs.list_jobs,
         "/jobs/{id}": jobs.show,
         "/jobs/{id}/{part:payload|result|meta}.json": jobs.download_json,
         "/jobs/{id}/{side:inputs|outputs}/{role}": jobs.download_file,
         "/queues": state.queues,
         "/workers": state.workers,
+        "/schedules": state.schedules,
+        "/deliveries": state.deliveries,
         "/environments": state.environments,
     }
     actions: dict[str, Action] = {
         "/do/retry": do.retry,
         "/do/cancel": do.cancel,
+        "/do/replay": do.replay,
         "/do/pause": do.pause,
         "/do/resume": do.resume,
     }
