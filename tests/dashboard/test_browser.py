@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from playwright.async_api import async_playwright, expect
-from support import needs, working
+from support import needs, run, working
 from visitor import ADMIN_TOKEN, NASTY, fail
 
 from app.client import NewJob
@@ -183,6 +183,31 @@ async def test_a_job_is_followed_to_its_end_in_the_readers_time_zone(page, web, 
     await expect(page.locator(".timeline b")).to_have_text(steps)
     await expect(page.locator(".timeline time").first).to_have_text("1 Jan 2020, 07:00:00")
     await expect(page.locator("#why")).to_have_count(0)
+
+
+async def test_output_is_followed_until_the_reader_scrolls_back(page, web, visitor, tmp_path):
+    script = rf"""
+        seq 200; printf '10%%\r\033[32m<b>99%%\033[0m\r\n'
+        for step in one two; do
+            until [ -e {tmp_path}/$step ]; do sleep 0.05; done; seq 5; echo step $step
+        done
+    """
+    box = page.locator("#output pre")
+    from_end = "box => box.scrollHeight - box.clientHeight - box.scrollTop"
+    async with working(web.url):
+        private = await run(web.client, "shell", {"script": "echo secret >&2"})
+        assert "Output" not in await visitor.reads(f"/jobs/{private.id}")
+        job_id = await web.client.enqueue("shell.loud", {"script": script})
+        await page.goto(f"{web.url}/jobs/{job_id}")
+        await expect(box).to_contain_text("200\n<b>99%\n")
+        (tmp_path / "one").touch()
+        await expect(box).to_contain_text("step one")
+        assert await box.evaluate(from_end) < 2
+        await box.evaluate("box => box.scrollTop = 50")
+        (tmp_path / "two").touch()
+        await expect(box).to_contain_text("step two")
+        assert await box.evaluate("box => box.scrollTop") == 50
+    assert "10%\r" in (await visitor.get(f"/jobs/{job_id}/output.txt")).text
 
 
 async def test_users_text_stays_text_and_fits_a_phone_in_light_and_dark(page, web, visitor):

@@ -17,7 +17,7 @@ PAGES = [
     "/schedules",
     "/deliveries",
 ]
-DOWNLOADS = ["/jobs/1/payload.json", "/jobs/1/inputs/source"]
+DOWNLOADS = ["/jobs/1/payload.json", "/jobs/1/output.txt", "/jobs/1/inputs/source"]
 ACTIONS = ["/do/cancel", "/do/retry", "/do/replay", "/do/pause", "/do/resume", "/sign-out"]
 
 

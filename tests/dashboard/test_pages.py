@@ -3,6 +3,7 @@ import zipfile
 from urllib.parse import unquote
 
 import pytest
+from hub_support import bare_app, body, post
 from stores import Folder
 from support import ROOT, becomes, needs, working
 from visitor import ADMIN_TOKEN, Visitor, cookie_of, fail, words
@@ -144,3 +145,11 @@ def test_the_wheel_ships_the_templates_and_static_files(tmp_path):
     wanted = {str(file.relative_to(ROOT)) for file in ROOT.glob("app/web/dashboard/[st]*/*")}
     with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
         assert "app/web/dashboard/static/live.js" in wanted <= set(wheel.namelist())
+
+
+async def test_a_hub_at_the_root_shares_the_path_of_the_jobs_page(start_web, tmp_path):
+    hub = {"queue_worker_token": "hub", "queue_worker_allowed_root": tmp_path}
+    async with start_web(admin_token=ADMIN_TOKEN, queue_worker_route_prefix="/", **hub) as web:
+        assert "No jobs yet" in await (await Visitor.signed_in(web.url)).reads("/jobs")
+        posted = await post(web.url, body(bare_app(tmp_path / "pr-1")), "hub", "/jobs")
+        assert posted.status == 202

@@ -102,7 +102,7 @@ class Door:
     def unlocked(self, handle: Handler) -> Handler:
         """Asks only for HTTPS, and shows an error as a page."""
 
-        async def guarded(request: web.Request) -> web.StreamResponse:
+        async def dashboard_handler(request: web.Request) -> web.StreamResponse:
             self._gate.check_https(request)
             try:
                 return await handle(request)
@@ -110,7 +110,7 @@ class Door:
                 error = as_api_error(request, raised)
                 return self._page(request, "error", error.status, error=error)
 
-        return guarded
+        return dashboard_handler
 
     def _ask(self, request: web.Request, back: str, mistake: str = "") -> web.Response:
         status = 403 if mistake or not self._token else 200

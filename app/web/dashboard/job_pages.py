@@ -1,6 +1,8 @@
 """The pages about jobs: the list, one job, and its downloads."""
 
 import asyncio
+import itertools
+import re
 import uuid
 from collections import Counter
 from dataclasses import dataclass
@@ -11,7 +13,7 @@ from aiohttp import web
 from msgspec import Meta, Raw, Struct
 
 from app.jobs.registry import Registry
-from app.queue import files, jobs, summaries, upkeep
+from app.queue import files, jobs, output, summaries, upkeep
 from app.queue.database import Database
 from app.storage.store import Store
 from app.web.control import no_such_job
@@ -25,6 +27,7 @@ from app.wire import Job, JobSummary, Name, Status
 PAGE_JOBS = 50
 _SHOWN_BYTES = 32 * 1024
 _LARGEST_ID = 2**63 - 1
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 _JSON_PARTS = ("payload", "result", "meta")
 
 
@@ -113,6 +116,7 @@ class JobPages:
             "now": await upkeep.now(self.db),
             "job": job,
             "said": await summaries.last_words(self.db, [job]),
+            "output": await self._output(job),
             "since": await summaries.waiting_since(self.db, job.id),
             "parts": {part: _excerpt(getattr(job, part)) for part in _JSON_PARTS},
         }
@@ -124,6 +128,11 @@ class JobPages:
         body = bytes(getattr(job, part))
         return web.Response(body=body, content_type="application/json", headers=HEADERS | saved)
 
+    async def download_output(self, request: web.Request) -> web.Response:
+        job = await self._job(request)
+        saved = {"Content-Disposition": f'attachment; filename="job-{job.id}-output.txt"'}
+        return web.Response(text=await self._printed(job.id), headers=HEADERS | saved)
+
     async def download_file(self, request: web.Request) -> web.StreamResponse:
         job, role = await self._job(request), request.match_info["role"]
         file = (job.inputs if request.match_info["side"] == "inputs" else job.files).get(role)
@@ -133,6 +142,25 @@ class JobPages:
         elif file and file.key:
             return await send_file(request, self.store, file.key, file.name, None)
         raise ApiError(404, "not_found", f"job {job.id} has no such file")
+
+    async def _output(self, job: Job) -> Excerpt | None:
+        """Its end, much as a terminal would show it. None if its type keeps output private."""
+        text, job_type = await self._printed(job.id), self.registry.get(job.type)
+        if not (text or (job_type and job_type.options.report_output and job.status == "running")):
+            return None
+        lines = _TERMINAL_CODE.sub("", text[-_SHOWN_BYTES:]).split("\n")
+        shown = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
+        return Excerpt(shown, len(text), len(text) > _SHOWN_BYTES)
+
+    async def _printed(self, job_id: int) -> str:
+        found = await output.read(self.db, job_id)
+        parts = ["[earlier output is no longer kept]\n"] if found and found.truncated else []
+        for attempt, pieces in itertools.groupby(
+            found.pieces if found else [], lambda p: p.attempt
+        ):
+            parts += [f"\n[attempt {attempt}]\n"] if parts else []
+            parts += (piece.text for piece in pieces)
+        return "".join(parts)
 
     async def _job(self, request: web.Request) -> Job:
         if job := await jobs.get(self.db, job_id_of(request.match_info["id"])):

@@ -32,6 +32,7 @@ def dashboard_routes(
         "/jobs": jobs.list_jobs,
         "/jobs/{id}": jobs.show,
         "/jobs/{id}/{part:payload|result|meta}.json": jobs.download_json,
+        "/jobs/{id}/output.txt": jobs.download_output,
         "/jobs/{id}/{side:inputs|outputs}/{role}": jobs.download_file,
         "/queues": state.queues,
         "/workers": state.workers,

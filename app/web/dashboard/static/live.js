@@ -28,7 +28,6 @@ function morph(shown, fresh) {
     return;
   }
   if (shown.hasAttribute("data-still")) return;
-  const followsEnd = shown.hasAttribute("data-follow") && isAtEnd(shown);
   for (const name of shown.getAttributeNames()) {
     if (!fresh.hasAttribute(name)) shown.removeAttribute(name);
   }
@@ -37,10 +36,8 @@ function morph(shown, fresh) {
     if (shown.getAttribute(name) !== value) shown.setAttribute(name, value);
   }
   morphChildren(shown, fresh);
-  if (followsEnd) shown.scrollTop = shown.scrollHeight;
 }
 
-const isAtEnd = (box) => box.scrollHeight - box.scrollTop - box.clientHeight < 8;
 const isBlank = (node) => node.nodeType === Node.TEXT_NODE && !node.data.trim();
 
 // Elements that stay are never moved, since moving one takes its focus away.
@@ -58,6 +55,12 @@ function morphChildren(shown, fresh) {
     if (old && old === next) next = next.nextSibling;
     else shown.insertBefore(old ?? node, next);
   }
+}
+
+const isAtEnd = (box) => box.scrollHeight - box.scrollTop - box.clientHeight < 8;
+
+function followOutput(except = []) {
+  for (const box of all("[data-follow]")) if (!except.includes(box)) box.scrollTop = box.scrollHeight;
 }
 
 // While someone is at work on the list, its rows stay, and new ones wait behind a link.
@@ -104,7 +107,9 @@ async function refresh() {
   // Work on the list may have begun meanwhile.
   if (!trouble && address.href === addressToFetch().href) {
     showLocalTimes(page);
+    const scrolledBack = all("[data-follow]").filter((box) => !isAtEnd(box));
     morph(main, one("main", page));
+    followOutput(scrolledBack);
     document.title = page.title;
     freshAt = new Date();
     countTicks();
@@ -168,7 +173,7 @@ addEventListener("hashchange", signInByLink);
 if (/^#\d+\./.test(location.hash)) history.replaceState(null, "", location.pathname);
 showLocalTimes(document);
 countTicks();
-for (const box of all("[data-follow]")) box.scrollTop = box.scrollHeight;
+followOutput();
 
 if (main.dataset.refresh) {
   one("#live").hidden = false;
