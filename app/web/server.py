@@ -101,10 +101,11 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             *SingleJobRoutes(db, registry, limits, outcomes, for_workers.take).routes(),
             *FileRoutes(db, store, uploads).routes(),
             *hooks.routes(),
+            # Before the hub, whose path may be /jobs too.
+            *dashboard_routes(settings, db, store, registry, overview, control, hub),
             *HubRoute(db, settings, hints).routes(),
             *EnvRoutes(db, hub, hints, traffic).routes(),
             *OutputRoutes(db, registry, traffic).routes(),
-            *dashboard_routes(settings, db, store, registry, overview, control, hub),
             *_health_routes(db),
         ]
 
