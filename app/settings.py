@@ -235,6 +235,7 @@ class Settings:
     app_jobs: tuple[Path, ...] = _setting(_list_of(_path), default_factory=_jobs_toml_if_present)
     state_dir: Path = _setting(_path, default_factory=_user_state_dir)
     require_https: bool = _setting(_boolean, default=True)
+    log_format: str = _setting(_one_of("text", "json"), shared=True, default="text")
     queue_worker_allowed_root: Path | None = _setting(_path, default=None)
 
     @classmethod

@@ -45,6 +45,7 @@ class Transfer:
     transport: Transport
     patience_s: float
     on_trouble: Callable[[Exception], None] = lambda _: None
+    on_bytes: Callable[[int], None] = lambda _: None  # Those of a resend count again.
 
     def __post_init__(self) -> None:
         self._stall_s = STALL_S
@@ -72,7 +73,7 @@ class Transfer:
                         writer.start_over()  # Its owner has replaced it.
                         raise _Damaged
                     try:
-                        await writer.take(response.content.iter_any())
+                        await writer.take(self._counted(response.content.iter_any()))
                     finally:
                         self._advances += writer.size > before
             if size not in (None, writer.size) or sha256 not in (None, writer.sha256):
@@ -109,6 +110,11 @@ class Transfer:
             return await self._ask(File, f"{path}/finish", sha256=hashes.whole.hexdigest())
 
         return await self._keep_trying(go_on, "the file changed while it was being sent")
+
+    async def _counted(self, chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+        async for chunk in chunks:
+            self.on_bytes(len(chunk))
+            yield chunk
 
     async def _keep_trying(self, go_on: Callable[[], Awaitable[T]], if_damaged: str) -> T:
         damaged, advances = 0, -1
@@ -170,6 +176,7 @@ class Transfer:
                     if sending and not stall.expired():
                         stall.reschedule(loop.time() + self._stall_s)
                     yield memoryview(piece)[start : start + _SLICE_BYTES]
+                    self.on_bytes(min(_SLICE_BYTES, len(piece) - start))
 
         headers = target.headers | {"Content-Length": str(len(span))}
         async with asyncio.timeout(self._stall_s) as stall:

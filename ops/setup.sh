@@ -28,6 +28,7 @@ nginx      nginx-light          -             nginx
 pdftotext  poppler-utils        poppler       -
 pgbouncer  pgbouncer            -             pgbouncer
 php        php-cli              php           -
+promtool   prometheus           -             prometheus
 rclone     rclone               rclone        -
 systemd-analyze systemd         -             -
 tesseract  tesseract-ocr        tesseract     -

@@ -127,7 +127,7 @@ class Web:
         settings = WebSettings.read(environment(**given))
         async with (
             serving(settings, load_registry(settings.app_jobs)) as url,
-            Client(url, API_TOKEN) as client,
+            Client(url, API_TOKEN, retry_for=0) as client,
         ):
             yield cls(url, client)
 
@@ -218,8 +218,8 @@ class Processes:
     async def web(self, **given):
         env = environment(**{"database_url": self.database_url, **given})
         process = await self.start(TOWLINE, "run", env=env)
-        url = (await process.says(r"serving on (\S+)"))[1]
-        web = Web(url, await self.stack.enter_async_context(Client(url, API_TOKEN)))
+        url = (await process.says(r'serving on ([^\s"]+)'))[1]
+        web = Web(url, await self.stack.enter_async_context(Client(url, API_TOKEN, retry_for=0)))
         web.process = process
         return web
 

@@ -57,8 +57,8 @@ def _definitions(file: str) -> dict[str, Definition]:
         ) from error
 
 
-def serve(file: str) -> None:
-    log_to_stderr()
+def serve(file: str, log_format: str) -> None:
+    log_to_stderr(log_format)
     worker = _Worker()
     while True:
         job = msgspec.json.decode(worker.receive(), type=ClaimedJob)
@@ -76,4 +76,4 @@ def serve(file: str) -> None:
 
 if __name__ == "__main__":
     with contextlib.suppress(EOFError, ConnectionError):  # The worker has gone.
-        serve(sys.argv[1])
+        serve(*sys.argv[1:])

@@ -111,6 +111,7 @@ class ChildPool:
         with theirs:
             reader, writer = await asyncio.open_connection(sock=ours)
             argv = [sys.executable, "-P", "-u", "-m", "app.jobs.child", str(job_type.file)]
+            argv.append(job_type.settings.log_format if job_type.settings else "text")
             search_path = os.pathsep.join(map(os.path.abspath, sys.path))
             try:
                 group = await ProcessGroup.start(

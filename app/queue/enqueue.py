@@ -64,10 +64,22 @@ class Stored(NamedTuple):
 
 
 _STORE = f"SELECT * FROM towline.store_jobs({', '.join(f'${n}' for n in range(1, 16))})"
+_STORE_WITH_RECEIPTS = f"""
+    WITH stored AS MATERIALIZED ({_STORE}), noted AS (
+        INSERT INTO towline.receipts (duplicate, key, ids)
+        SELECT coalesce(low = ANY (duplicates), false), key, ids[low:high]
+        FROM stored, unnest($16::text[], $17::integer[], $18::integer[]) posts (key, low, high)
+    )
+    SELECT * FROM stored
+"""
+Post = tuple[str, int, int]  # A receipt's key, and the positions from 1 of its first and last jobs.
 
 
 async def enqueue(
-    db: Database, jobs: Sequence[JobRow], transaction: Connection | None = None
+    db: Database,
+    jobs: Sequence[JobRow],
+    transaction: Connection | None = None,
+    posts: Sequence[Post] = (),
 ) -> Stored:
     """One commit. Only within a transaction does it wait for a key that another holds."""
     columns = list(zip(*map(astuple, jobs), strict=True))
@@ -78,7 +90,13 @@ async def enqueue(
     if any(columns[12]):
         links = [link and msgspec.json.encode(link).decode() for link in columns[12]]
     row = await (transaction or db.inserts).fetchrow(
-        _STORE, *always, *optional, links, columns[13], transaction is not None
+        _STORE_WITH_RECEIPTS if posts else _STORE,
+        *always,
+        *optional,
+        links,
+        columns[13],
+        transaction is not None,
+        *zip(*posts, strict=True),
     )
     assert row
     return Stored(row["ids"], [i - 1 for i in row["duplicates"] or ()], any(optional[3:5]))
@@ -101,6 +119,8 @@ _HAND_OFF = """
           AND set_config('lock_timeout', '20ms', true) <> ''
         ON CONFLICT (type, key) WHERE key IS NOT NULL DO NOTHING
         RETURNING id
+    ), noted AS (
+        INSERT INTO towline.receipts (key, ids) SELECT $16, ARRAY[id] FROM job WHERE $16::text <> ''
     )
     INSERT INTO towline.running
     SELECT id, $10, $11, $12, now(), now() + make_interval(secs => $5 + $14), 1, $13 FROM job
@@ -108,10 +128,12 @@ _HAND_OFF = """
 """
 
 
-async def hand_off(connection: Connection, job: JobRow, claim: Claim) -> ClaimedJob | None:
+async def hand_off(
+    connection: Connection, job: JobRow, claim: Claim, receipt_key: str | None = None
+) -> ClaimedJob | None:
     """Stores a plain job that is due as claimed. Does nothing if it is paused or a repeat."""
     job_id = await connection.fetchval(
-        _HAND_OFF, *astuple(job)[:8], job.payload, *claim.holder, job.name
+        _HAND_OFF, *astuple(job)[:8], job.payload, *claim.holder, job.name, receipt_key
     )
     if job_id is None:
         return None

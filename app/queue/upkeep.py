@@ -29,7 +29,8 @@ async def fold_tallies(db: Database) -> None:
               AND (SELECT count(*) FROM towline.tallies) > 100
             RETURNING status, jobs
         )
-        INSERT INTO towline.tallies SELECT status, sum(jobs) FROM folded GROUP BY status
+        INSERT INTO towline.tallies SELECT status, sum(jobs) FROM folded
+        GROUP BY status, jobs > 0 -- Removals stay apart, so /metrics has totals that only grow.
         """
     )
 

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from app.protocol import Report
-from app.queue import job_types, losses, upkeep, workers
+from app.queue import job_types, losses, receipts, upkeep, workers
 from app.queue.database import DATABASE_ERRORS, Database
 from app.tasks import wait_for
 from app.web.alerts import Alerter
@@ -23,6 +23,7 @@ from app.web.vacuum import Vacuum
 
 log = logging.getLogger("towline.web")
 BATCH_JOBS = 5000
+BATCH_RECEIPTS = 50_000
 SHORTEST_PAUSE_S = 0.01
 
 
@@ -59,6 +60,7 @@ class Chores:
             "release": self._repeat(self.release_stale, leader_only=True),
             "alerts": self._repeat(self.check_alerts, leader_only=True),
             "tidy": self._repeat(self.tidy, leader_only=True),
+            "receipts": self._repeat(self.forget_receipts, leader_only=True),
             "prune": self._repeat(self._retention.prune_jobs, leader_only=True),
             "sweep": self._repeat(self._retention.sweep_files, leader_only=True),
             "vanished": self._repeat(self._hub.cancel_for_vanished_apps, leader_only=True),
@@ -130,6 +132,9 @@ class Chores:
         await upkeep.forget_old_stops(self._db)
         await job_types.forget_old_starts(self._db)
         return 30
+
+    async def forget_receipts(self) -> float:
+        return 0 if await receipts.forget_old(self._db, BATCH_RECEIPTS) == BATCH_RECEIPTS else 60
 
     async def _repeat(
         self,

@@ -1,5 +1,6 @@
 """The routes under /v1, for those who post jobs."""
 
+import zlib
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -19,7 +20,17 @@ from app.web.intake import Intake
 from app.web.job_files import FileChecks, WithFiles
 from app.web.new_jobs import PostedJob, check_batch, check_job
 from app.web.overview import Overview
-from app.wire import ENDED, Accepted, AcceptedBatch, Job, JobPage, Name, Pause, Status
+from app.wire import (
+    ENDED,
+    IDEMPOTENCY_HEADER,
+    Accepted,
+    AcceptedBatch,
+    Job,
+    JobPage,
+    Name,
+    Pause,
+    Status,
+)
 
 MAX_JOB_WAIT_S = 300
 _LARGEST_ID = 2**63 - 1
@@ -62,6 +73,7 @@ class ProducerRoutes:
         return [
             Route("POST", "/v1/jobs", self.enqueue, ("API_TOKEN",)),
             Route("POST", "/v1/jobs/batch", self.enqueue_batch, ("API_TOKEN",)),
+            Route("POST", "/v1/jobs/check", self.check, ("API_TOKEN",)),
             Route("GET", "/v1/jobs", self.list_jobs, ("API_TOKEN",)),
             Route("GET", "/v1/jobs/{id}", self.show, ("API_TOKEN",)),
             Route("POST", "/v1/jobs/{id}/cancel", self.cancel, ("API_TOKEN",)),
@@ -80,7 +92,9 @@ class ProducerRoutes:
         row = check_job(job, self.registry, self.limits)
         if job.may_name_files:
             await self.file_checks.resolve([WithFiles("", job, row)])
-        (job_id,), duplicate = await self.intake.accept([row], len(text))
+        (job_id,), duplicate = await self.intake.accept(
+            [row], len(text), _receipt_key(request, text)
+        )
         if duplicate:
             return answer(Accepted(job_id, True, await self.control.status(job_id)))
         return answer(Accepted(job_id), 202)
@@ -90,7 +104,15 @@ class ProducerRoutes:
         rows, with_files = check_batch(text, self.registry, self.limits)
         if with_files:
             await self.file_checks.resolve(with_files)
-        return answer(AcceptedBatch((await self.intake.accept(rows, len(text))).ids), 202)
+        receipt = await self.intake.accept(rows, len(text), _receipt_key(request, text))
+        return answer(AcceptedBatch(receipt.ids), 202)
+
+    async def check(self, request: web.Request) -> web.Response:
+        """Refuses what `enqueue` would, but looks up no file, and stores nothing."""
+        max_bytes = self.limits.payload_bytes + ENVELOPE_BYTES
+        text = await read_text(request, max_bytes, "MAX_PAYLOAD_BYTES")
+        check_job(_JOB.of_json(text), self.registry, self.limits)
+        return answer({"ok": True})
 
     async def show(self, request: web.Request) -> web.Response:
         job_id, wait_s = job_id_of(request), _JOB_QUERY.of_query(request).wait
@@ -143,6 +165,15 @@ class ProducerRoutes:
             raise no_such_job()
         await self.overview.say_why_waiting([job])
         return job
+
+
+def _receipt_key(request: web.Request, body: str) -> str | None:
+    """With the body's checksum, so that a key used twice by mistake does not swallow a job."""
+    if not (given := request.headers.get(IDEMPOTENCY_HEADER)):
+        return None
+    if not (len(given) <= 200 and given.isascii() and given.isprintable()):
+        raise invalid(f"{IDEMPOTENCY_HEADER} must be up to 200 ASCII characters, such as a UUID")
+    return f"{given}{zlib.crc32(body.encode()):08x}"
 
 
 def job_id_of(request: web.Request) -> int:

@@ -36,6 +36,7 @@ from app.web.job_files import FileChecks
 from app.web.jobs.handlers import Handlers
 from app.web.jobs.runner import WebJobs
 from app.web.jobs.setup import pools_for, publish_types
+from app.web.metrics import MetricsRoute
 from app.web.outcomes import Outcomes
 from app.web.output_routes import OutputRoutes
 from app.web.overview import Overview
@@ -62,7 +63,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
     tls = _tls_context(settings)
     _warn_of_closed_doors(settings)
     async with (
-        _database_url(settings) as url,
+        database_url(settings) as url,
         open_database(url, pooled=settings.database_listen_url is not None) as db,
         open_store(settings) as store,
     ):
@@ -103,6 +104,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             *HubRoute(db, settings, hints).routes(),
             *EnvRoutes(db, hub, hints, traffic).routes(),
             *OutputRoutes(db, registry, traffic).routes(),
+            *MetricsRoute(db, registry, overview).routes(),
             *_health_routes(db),
         ]
 
@@ -132,7 +134,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
 
 
 @contextlib.asynccontextmanager
-async def _database_url(settings: WebSettings) -> AsyncIterator[str]:
+async def database_url(settings: WebSettings) -> AsyncIterator[str]:
     if settings.database_url != EMBEDDED:
         yield settings.database_url
         return

@@ -139,7 +139,7 @@ async def test_a_keyed_post_whose_answer_is_lost_makes_one_job(start_web):
     async with (
         start_web() as web,
         relay(web.url, lose_the_first) as url,
-        Client(url, API_TOKEN) as client,
+        Client(url, API_TOKEN, retry_for=0) as client,
     ):
         with pytest.raises(Refused, match="502"):
             await client.enqueue("noop", key="a")

@@ -17,6 +17,7 @@ from app.jobs.sections import Destination
 from app.limits import excerpt
 from app.protocol import NULL, ClaimedJob, Report
 from app.queue.enqueue import JobRow
+from app.retrying import NEVER_LEFT
 from app.settings import is_exposed, web_address
 from app.transport import CONNECT_TIMEOUT_S, proxy_for
 from app.web.http import ApiError
@@ -27,7 +28,6 @@ LONGEST_RETRY_AFTER_S = 86400
 _STILL_FRESH_S = 120  # Receivers refuse a timestamp that is five minutes old.
 _READ_BYTES = 16_384
 _OURS = ("webhook-id", "webhook-timestamp", "webhook-signature", "content-length", "host")
-_NEVER_LEFT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
 def _new_id() -> str:
@@ -93,7 +93,7 @@ class Sender:
                 said = await _start_of(response)
         except (aiohttp.ClientError, OSError) as error:
             problem = _in_words(error, job.timeout)
-            if self._destination.rerun or isinstance(error, _NEVER_LEFT):
+            if self._destination.rerun or isinstance(error, NEVER_LEFT):
                 return Report(*attempt, "failed", error=problem)
             return _unknown(job, problem)
         status = response.status
