@@ -2,22 +2,26 @@
 
 import asyncio
 import contextlib
+import functools
+import hashlib
 import math
 import os
 import tempfile
 import time
 import uuid
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar, Unpack
 from urllib.parse import quote
 
 import msgspec
 
+from app.retrying import retrying
 from app.transfer import Transfer, TransferError
 from app.transport import Refused, Transport, Trust
 from app.wire import (
     ENDED,
+    IDEMPOTENCY_HEADER,
     MAX_WAIT_S,
     Accepted,
     AcceptedBatch,
@@ -40,10 +44,19 @@ __all__ = ["Client", "File", "Job", "NewJob", "NewStep", "Refused", "StoreKey", 
 T = TypeVar("T")
 SILENCE_S = 40  # Longer than the web waits for its database.
 TRANSFER_PATIENCE_S = 60
+_ONE_REQUEST_BYTES = 256 * 1024  # For less, going on from a cut is not worth two more requests.
+
+
+def _ignore(count: int) -> None:
+    pass
 
 
 class Client:
-    """Use it with `async with`. An error from the web raises Refused; no job is sent twice."""
+    """Use it with `async with`. An error from the web raises Refused.
+
+    It rides out an outage of up to `retry_for` seconds, and that never doubles a job.
+    `parse_float` is given the text of each fraction in a payload or a result.
+    """
 
     def __init__(
         self,
@@ -52,7 +65,10 @@ class Client:
         *,
         headers: Mapping[str, str] | None = None,
         ssl: Trust = True,
+        retry_for: float = 30,
+        parse_float: Callable[[str], Any] | None = None,
     ) -> None:
+        self.retry_for, self.parse_float = retry_for, parse_float
         self._headers, self._ssl = headers, ssl
         self.url = url or _from_environment("TOWLINE_URL")
         self.token = token or _from_environment("TOWLINE_TOKEN")
@@ -75,11 +91,15 @@ class Client:
 
     async def submit(self, job: NewJob) -> Accepted:
         """Like `enqueue`, and also says whether the key was a repeat."""
-        return await self._call(Accepted, "POST", "/v1/jobs", job)
+        return await self._post_once(Accepted, "/v1/jobs", job)
 
     async def enqueue_many(self, jobs: Iterable[NewJob]) -> list[int]:
         """All or none. Returns the ids in order."""
-        return (await self._call(AcceptedBatch, "POST", "/v1/jobs/batch", {"jobs": list(jobs)})).ids
+        return (await self._post_once(AcceptedBatch, "/v1/jobs/batch", {"jobs": list(jobs)})).ids
+
+    async def check(self, job: NewJob) -> None:
+        """Raises what `submit` would, without looking up its files or storing it."""
+        await self._call(dict, "POST", "/v1/jobs/check", job, repeatable=True)
 
     async def get(self, job_id: int, *, wait: float = 0) -> Job:
         """The job once it has ended, or as it is after `wait` seconds."""
@@ -129,7 +149,7 @@ class Client:
         return await self._call(JobPage, "GET", "/v1/jobs", query=query)
 
     async def cancel(self, job_id: int) -> Job:
-        return await self._call(Job, "POST", f"/v1/jobs/{job_id:d}/cancel")
+        return await self._call(Job, "POST", f"/v1/jobs/{job_id:d}/cancel", repeatable=True)
 
     async def retry(self, job_id: int) -> Job:
         return await self._call(Job, "POST", f"/v1/jobs/{job_id:d}/retry")
@@ -147,17 +167,22 @@ class Client:
 
     async def pause(
         self, *, type: str | None = None, queue: str | None = None, group: str | None = None
-    ) -> None:
-        await self._call(dict, "POST", "/v1/pause", Pause(type, queue, group))
+    ) -> list[Pause]:
+        """Returns all that is paused now."""
+        return await self._switch("/v1/pause", Pause(type, queue, group))
 
     async def resume(
         self, *, type: str | None = None, queue: str | None = None, group: str | None = None
-    ) -> None:
-        await self._call(dict, "POST", "/v1/resume", Pause(type, queue, group))
+    ) -> list[Pause]:
+        """Returns all that is paused now."""
+        return await self._switch("/v1/resume", Pause(type, queue, group))
 
     async def envs(self) -> list[Environment]:
         """The Laravel apps that have posted jobs."""
         return (await self._call(dict[str, list[Environment]], "GET", "/v1/envs"))["envs"]
+
+    async def env(self, slug: str) -> Environment:
+        return await self._call(Environment, "GET", _env_path(slug, "").removesuffix("/"))
 
     async def hold_env(self, slug: str, *, timeout: float | None = None) -> Environment:
         """Returns once its running jobs have ended, or raises Refused with the code "timeout"."""
@@ -182,12 +207,20 @@ class Client:
             step_s = round(min(max(deadline - time.monotonic(), 0), MAX_WAIT_S), 3)
             try:
                 path, query = _env_path(slug, action), {"timeout": step_s}
-                return await self._call(Environment, "POST", path, query=query, wait_s=step_s)
+                return await self._call(
+                    Environment, "POST", path, query=query, wait_s=step_s, repeatable=True
+                )
             except Refused as refused:
                 if refused.code != "timeout" or time.monotonic() >= deadline:
                     raise
 
-    async def upload(self, source: str | os.PathLike[str] | bytes, name: str | None = None) -> File:
+    async def upload(
+        self,
+        source: str | os.PathLike[str] | bytes,
+        name: str | None = None,
+        *,
+        on_bytes: Callable[[int], None] = _ignore,
+    ) -> File:
         """Stores a file, given by its path or its content. Goes on after a cut."""
         with contextlib.ExitStack() as stack:
             file: IO[bytes]
@@ -200,21 +233,49 @@ class Client:
             else:
                 file = stack.enter_context(Path(source).open("rb"))
                 name = name or os.fsencode(Path(source).name).decode(errors="replace")
+            if os.fstat(file.fileno()).st_size <= _ONE_REQUEST_BYTES:
+                file.seek(0)
+                stored = await self._upload_whole(file.read(), name or "file")
+                on_bytes(stored.size)
+                return stored
             path = f"/v1/uploads/{uuid.uuid4()}"
-            return await self._transfer().upload(path, file, name or "file", direct=False)
+            return await self._transfer(on_bytes).upload(path, file, name or "file", direct=False)
 
-    async def download(self, file_id: str, path: str | os.PathLike[str]) -> Path:
+    async def download(
+        self,
+        file_id: str,
+        path: str | os.PathLike[str],
+        *,
+        on_bytes: Callable[[int], None] = _ignore,
+    ) -> Path:
         """Goes on after a cut. The file appears at `path` only once it is whole and checked."""
         partial = Path(path).with_name(f".{uuid.uuid4()}.part")
         try:
             with partial.open("xb") as file:
-                await self._transfer().download(f"/v1/files/{quote(file_id, safe='')}", file)
+                await self._transfer(on_bytes).download(
+                    f"/v1/files/{quote(file_id, safe='')}", file
+                )
             return partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
 
-    def _transfer(self) -> Transfer:
-        return Transfer(self._connected(), TRANSFER_PATIENCE_S)
+    def _upload_whole(self, content: bytes, name: str) -> Awaitable[File]:
+        """A resend may leave a second copy, which goes after a day like any unused upload."""
+        query = {"name": name, "sha256": hashlib.sha256(content).hexdigest()}
+        return self._call(File, "POST", "/v1/files", content, query=query, repeatable=True)
+
+    def _transfer(self, on_bytes: Callable[[int], None]) -> Transfer:
+        patience_s = max(TRANSFER_PATIENCE_S, self.retry_for)
+        return Transfer(self._connected(), patience_s, on_bytes=on_bytes)
+
+    async def _switch(self, path: str, target: Pause) -> list[Pause]:
+        now = await self._call(dict[str, list[Pause]], "POST", path, target, repeatable=True)
+        return now["paused"]
+
+    def _post_once(self, answer: type[T], path: str, body: object) -> Awaitable[T]:
+        # The time comes first, so that the web's index of these keys grows at one end.
+        key = {IDEMPOTENCY_HEADER: f"{time.time_ns():x}{os.urandom(8).hex()}"}
+        return self._call(answer, "POST", path, body, headers=key, repeatable=True)
 
     def _connected(self) -> Transport:
         """Made here, since it needs a running loop and a Client may be made at import."""
@@ -231,12 +292,29 @@ class Client:
         body: object = None,
         *,
         query: Mapping[str, str | float] | None = None,
+        headers: Mapping[str, str] | None = None,
         wait_s: float = 0,
+        repeatable: bool = False,
     ) -> T:
-        content = await self._connected().request(
-            method, path, body, query=query, silence_s=wait_s + SILENCE_S
+        if not isinstance(body, bytes | None):  # Once, so that a resend is the same to the byte.
+            body = msgspec.json.encode(body)
+        send = functools.partial(
+            self._connected().request,
+            method,
+            path,
+            body,
+            query=query,
+            headers=headers,
+            silence_s=wait_s + SILENCE_S,
         )
-        return msgspec.json.decode(content, type=answer)
+        content = await retrying(send, self.retry_for, repeatable or method == "GET")
+        decoded: T = _decoder(answer, self.parse_float).decode(content)
+        return decoded
+
+
+_decoder: Callable[..., msgspec.json.Decoder[Any]] = functools.cache(
+    lambda kind, hook: msgspec.json.Decoder(kind, float_hook=hook)
+)
 
 
 def _env_path(slug: str, action: str) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import io
+import re
 from collections.abc import AsyncIterable, Mapping
 from ssl import SSLContext
 from typing import Literal
@@ -14,7 +15,7 @@ from yarl import URL
 
 from app.limits import MIB
 from app.settings import is_exposed, is_loopback
-from app.wire import ErrorBody
+from app.wire import ErrorBody, Problem
 
 Trust = SSLContext | aiohttp.Fingerprint | Literal[True]  # True is the system's own.
 CONNECT_TIMEOUT_S = 10
@@ -29,6 +30,7 @@ class Refused(Exception):
     def __init__(self, status: int, code: str, message: str, *, from_store: bool = False) -> None:
         super().__init__(f"{status} {code}: {message}")
         self.status, self.code, self.message, self.from_store = status, code, message, from_store
+        self.retry_after_s = 0
 
 
 def refusal(response: aiohttp.ClientResponse, content: bytes) -> Refused:
@@ -36,8 +38,11 @@ def refusal(response: aiohttp.ClientResponse, content: bytes) -> Refused:
         problem = msgspec.json.decode(content, type=ErrorBody).error
     except (msgspec.DecodeError, UnicodeError):
         message = f"{response.url.origin()} did not answer as Towline does ({response.reason})"
-        return Refused(response.status, "not_towline", message)
-    return Refused(response.status, problem.code, problem.message)
+        problem = Problem("not_towline", message)
+    refused = Refused(response.status, problem.code, problem.message)
+    if re.fullmatch("[0-9]{1,9}", seconds := response.headers.get("Retry-After", "")):
+        refused.retry_after_s = int(seconds)
+    return refused
 
 
 def proxy_for(url: str) -> str | None:
@@ -79,9 +84,13 @@ class Transport:
         *,
         silence_s: float,
         query: Mapping[str, str | float] | None = None,
+        headers: Mapping[str, str] | None = None,
     ) -> bytes:
-        """Gives up after `silence_s` with no byte received; a slow link may take its time."""
-        data = b"" if body is None else _encode(body)
+        """Gives up after `silence_s` with no byte received; a slow link may take its time.
+
+        A body that is bytes goes as it is.
+        """
+        data = body if isinstance(body, bytes) else b"" if body is None else _encode(body)
         # aiohttp's own read timeout starts only once the body is sent, which may be never.
         patience_s = silence_s + len(data) / SLOWEST_LINK_BYTES_PER_S
         async with asyncio.timeout(patience_s if len(data) > _FITS_A_SOCKET_BYTES else None):
@@ -90,6 +99,7 @@ class Transport:
                 self.base_url + path,
                 data=io.BytesIO(data) if len(data) > MIB else data,  # A stream goes in pieces.
                 params=query,
+                headers=headers,
                 allow_redirects=False,  # A POST would become a GET, and could pass for a success.
                 timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_read=patience_s),
             )

@@ -56,3 +56,12 @@ BEGIN
 END $$;
 CREATE TRIGGER forget_printed AFTER DELETE ON towline.jobs REFERENCING OLD TABLE AS removed
     FOR EACH STATEMENT EXECUTE FUNCTION towline.forget_printed();
+
+-- One row for each recent post that had an Idempotency-Key, however many jobs it had.
+CREATE TABLE towline.receipts (
+    created_at timestamptz NOT NULL DEFAULT now(),
+    duplicate boolean NOT NULL DEFAULT false, -- Its first job's own key was taken.
+    key text COLLATE "C" PRIMARY KEY,
+    ids bigint[] NOT NULL
+);
+ALTER TABLE towline.receipts ALTER ids SET STORAGE EXTERNAL; -- Compressing would slow a batch.
