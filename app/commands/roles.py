@@ -33,7 +33,7 @@ def _start(command: Callable[[Mapping[str, str]], Coroutine[Any, Any, None]]) ->
 
     from app.errors import StartupError
     from app.logs import log_to_stderr
-    from app.settings import load_dotenv
+    from app.settings import Settings, load_dotenv
 
     async def run_and_leave() -> None:
         environment = dict(os.environ)
@@ -44,11 +44,11 @@ def _start(command: Callable[[Mapping[str, str]], Coroutine[Any, Any, None]]) ->
         timer.daemon = True
         timer.start()
 
-    log_to_stderr()
     # Until a role has its own handler, Ctrl-C ends it at once, even while a thread is fetching.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         load_dotenv()
+        log_to_stderr(Settings.read(os.environ).log_format)
         uvloop.run(run_and_leave())
     except StartupError as error:
         raise click.ClickException(str(error)) from None
