@@ -4,10 +4,26 @@ import importlib
 
 import click
 
+from app.errors import did_you_mean
+
 # Each command, and its module in app/commands. The function there has the command's name.
 COMMANDS = {
     "dev": "roles",
     "run": "roles",
+    "submit": "submit",
+    "wait": "submit",
+    "jobs": "jobs",
+    "show": "jobs",
+    "logs": "jobs",
+    "retry": "jobs",
+    "cancel": "jobs",
+    "replay": "jobs",
+    "status": "overview",
+    "workers": "overview",
+    "schedules": "overview",
+    "pause": "overview",
+    "resume": "overview",
+    "migrate": "migrate",
     "env": "env",
 }
 
@@ -22,6 +38,13 @@ class _LazyGroup(click.Group):
         module = importlib.import_module(f"app.commands.{COMMANDS[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in COMMANDS and not (args[0].startswith("-") or ctx.resilient_parsing):
+            ctx.fail(f"there is no command {args[0]!r}; {did_you_mean(args[0], COMMANDS)}")
+        return super().resolve_command(ctx, args)
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

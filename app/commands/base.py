@@ -9,17 +9,35 @@ from typing import TYPE_CHECKING, TypeVar
 import click
 
 from app.errors import StartupError
+from app.printable import printable as printable
 
 if TYPE_CHECKING:
     from app.client import Client, Refused
 
 T = TypeVar("T")
-# What a terminal would obey, and what would reorder the text around it.
-_CONTROLS = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 
+FIRST_ANSWER_S = 1  # Someone is waiting, and would rather hear that the web is down.
+RIDE_OUT_S = 300  # Once work is under way, an outage this long does not end a command.
+
+
+def plain_text(given: str) -> str:
+    if not given:  # As from a variable that was not set.
+        raise click.BadParameter("it is empty")
+    if printable(given) != given:
+        raise click.BadParameter("it has control characters, or is not UTF-8")
+    return given
+
+
+def seconds(given: str) -> float:
+    if not re.fullmatch(r"[0-9]{1,9}(\.[0-9]*)?|\.[0-9]+", given):
+        raise click.BadParameter("write a number of seconds, with no unit")
+    return float(given)
+
+
+JOB_ID = click.IntRange(1, 10**18)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 timeout_option = click.option(
-    "--timeout", type=click.FloatRange(0), metavar="SECONDS", help="Then give up, with exit code 3."
+    "--timeout", type=seconds, metavar="SECONDS", help="Then give up, with exit code 3."
 )
 
 
@@ -32,12 +50,16 @@ class Exit(enum.IntEnum):
     INTERRUPTED = 130
 
 
-class Failure(Exception):
+class Failure(click.ClickException):
     """Ends a command with a message and an exit code."""
 
     def __init__(self, message: str, code: Exit = Exit.FAILED) -> None:
         super().__init__(message)
         self.code = code
+        vars(self)["exit_code"] = int(code)
+
+    def format_message(self) -> str:
+        return printable(self.message, keep="\n\t")
 
 
 def run(work: Callable[[], Awaitable[T]]) -> T:
@@ -52,32 +74,42 @@ def run(work: Callable[[], Awaitable[T]]) -> T:
     try:
         load_dotenv()
         return asyncio.run(awaited())
-    except Failure as error:
-        message, code = str(error), error.code
     except StartupError as error:
-        message, code = str(error), Exit.NO_ANSWER
+        raise Failure(str(error), Exit.NO_ANSWER) from None
     except KeyboardInterrupt:
         raise SystemExit(Exit.INTERRUPTED) from None
-    click.echo(f"Error: {printable(message, keep=chr(10))}", err=True)
-    raise SystemExit(code)
 
 
 def ask(call: Callable[["Client"], Awaitable[T]], *, admin: bool = False) -> T:
     """Like `run`, with a client for the web. `admin` is for routes that need the ADMIN_TOKEN."""
+    from decimal import Decimal
+
     import aiohttp
+    import msgspec
 
     from app.client import Refused, TransferError
     from app.commands.finding import find_web
 
     async def with_client() -> T:
         async with find_web(os.environ, admin=admin) as client:
+            client.retry_for, client.parse_float = FIRST_ANSWER_S, Decimal
             try:
                 return await call(client)
             except Refused as refused:
                 raise Failure(refused.message, exit_code_of(refused)) from None
-            except (aiohttp.ClientError, TimeoutError, TransferError) as error:
+            except BrokenPipeError:  # Whoever reads our output has had enough, which click knows.
+                raise
+            except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
                 message = f"no answer from {client.url}: {str(error) or 'it is silent'}"
                 raise Failure(message, Exit.NO_ANSWER) from None
+            except msgspec.DecodeError as error:
+                message = f"the answer from {client.url} cannot be read: {error}"
+                raise Failure(message, Exit.NO_ANSWER) from None
+            except TransferError as error:
+                raise Failure(str(error)) from None
+            except OSError as error:
+                message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+                raise Failure(message, Exit.USAGE) from None
 
     return run(with_client)
 
@@ -89,16 +121,15 @@ def exit_code_of(refused: "Refused") -> Exit:
     return codes.get(refused.code, Exit.REFUSED)
 
 
-def printable(text: str, *, keep: str = "") -> str:
-    """Users' text, with each control character written out as JSON would escape it."""
-    return _CONTROLS.sub(lambda c: c[0] if c[0] in keep else f"\\u{ord(c[0]):04x}", text)
+def json_text(value: object) -> str:
+    import msgspec
+
+    return printable(msgspec.json.Encoder(decimal_format="number").encode(value).decode())
 
 
 def print_json(value: object) -> None:
     """One line, in UTF-8 whatever the locale."""
-    import msgspec
-
-    click.echo(printable(msgspec.json.encode(value).decode()).encode())
+    click.echo(json_text(value).encode())
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
