@@ -67,6 +67,7 @@ async def test_postgres_crashes_and_comes_back_by_itself(
         server = psutil.Process(postmaster)
         for process in (*[server.parent()] * supervisor_too, server, *server.children()):
             process.kill()
+        client.retry_for = 0
         with pytest.raises(Refused, match="503"):
             await client.enqueue("noop")
 
