@@ -14,6 +14,7 @@ _CAUSES = {  # Each is looked for where the parser stopped.
     "'": "JSON takes double quotes, not single ones",
     "[\u2018-\u201f]": 'these are curly quotes; type straight ones (")',
     "[\u00a0\u2000-\u200b\u202f\u3000\ufeff]": "this is not an ordinary space; type it again",
+    "`": "remove the ``` lines around it",
     r"//|/\*|#": "JSON has no comments",
     r",?\s*[]}]": "a value is missing, or there is a comma too many",
     r"\\": "write each backslash in a text twice",
@@ -81,12 +82,13 @@ def _explain(error: json.JSONDecodeError, given: str) -> str:
     if os.path.isfile(given):
         return f"this is not JSON; to read the file, write @{given}"
     rest = error.doc[error.pos :]
+    line = rest.partition("\n")[0]
     cause = next((fix for start, fix in _CAUSES.items() if re.match(start, rest)), None)
     if error.msg == "Extra data" and rest[0] in '{["':
         cause = "there is more than one value; a job takes one"
     elif not rest.strip():
         cause = "it ends too soon; close each { and ["
-    elif not cause and re.search("[\u201c-\u201f]", rest.partition("\n")[0]):
+    elif not cause and re.search("[\u201c-\u201f]", line):
         cause = _CAUSES["[\u2018-\u201f]"]
     cause = cause or error.msg.lower().removesuffix(" at").removesuffix(" starting")
-    return f"line {error.lineno}, column {error.colno}, at `{rest[:20].strip()}`: {cause}"
+    return f"line {error.lineno}, column {error.colno}, at `{line[:20].strip()}`: {cause}"

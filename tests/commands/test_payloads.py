@@ -31,6 +31,7 @@ def test_a_file_is_sent_as_it_was_written(tmp_path, encoding):
         ('{"a": NaN}', "NaN is not"),
         ('"\\ud83d"', "surrogate"),
         ('"caf\udce9"', "not UTF-8"),
+        ("```json\n{}\n```", "remove the ``` lines"),
         ("", "empty"),
         pytest.param("[" * 100_000, "too deep", id="deep"),
         ("@/no/such.json", "No such file"),
