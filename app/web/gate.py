@@ -3,11 +3,10 @@
 import asyncio
 import contextlib
 import functools
-import hmac
 import ipaddress
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -17,10 +16,12 @@ from app.queue.attempts import MustDeclare
 from app.queue.database import UNAVAILABLE
 from app.settings import Network, WebSettings
 from app.storage.store import StoreUnavailable, UnusableKey
+from app.web.bearers import BEARER, Bearer, Bearers
+from app.web.bearers import TokenKind as TokenKind
 from app.web.http import ApiError
+from app.web.maintenance import Maintenance
 
 log = logging.getLogger("towline.web")
-TokenKind = Literal["API_TOKEN", "ADMIN_TOKEN", "WORKER_TOKEN"]
 
 
 class Route(NamedTuple):
@@ -28,6 +29,7 @@ class Route(NamedTuple):
     path: str
     handler: Handler
     admits: tuple[TokenKind, ...] | None  # None if it is open, or makes its own checks.
+    keeps_limits: bool = False  # Only then is a producer with a limited token let in.
 
 
 class Traffic:
@@ -46,13 +48,18 @@ class Traffic:
 
 
 def build_application(
-    settings: WebSettings, routes: list[Route], traffic: Traffic
+    settings: WebSettings,
+    routes: list[Route],
+    traffic: Traffic,
+    bearers: Bearers,
+    maintenance: Maintenance,
 ) -> web.Application:
-    admits: dict[object, tuple[TokenKind, ...] | None] = {}
-    application = web.Application(middlewares=[_middleware(Gate(settings), admits, traffic)])
+    table: dict[object, Route] = {}
+    guard = _middleware(Gate(settings), table, traffic, bearers, maintenance)
+    application = web.Application(middlewares=[guard])
     for route in routes:
         for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):
-            admits[application.router.add_route(method, route.path, route.handler)] = route.admits
+            table[application.router.add_route(method, route.path, route.handler)] = route
     return application
 
 
@@ -61,12 +68,6 @@ class Gate:
         self._require_https = settings.require_https
         self._proxies = settings.trusted_proxies
         self._is_proxy = functools.lru_cache(256)(self._is_trusted_proxy)
-        tokens: dict[TokenKind, str | None] = {
-            "API_TOKEN": settings.api_token,
-            "WORKER_TOKEN": settings.worker_token,
-            "ADMIN_TOKEN": settings.admin_token,
-        }
-        self._tokens = {kind: token for kind, token in tokens.items() if token}
 
     def check_https(self, request: web.Request) -> None:
         if self._require_https:
@@ -102,22 +103,6 @@ class Gate:
                 {"Upgrade": "TLS/1.2, HTTP/1.1"},
             )
 
-    def check_token(self, request: web.Request, admits: tuple[TokenKind, ...]) -> None:
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        given = given.strip()
-        if scheme.lower() == "bearer" and given.isascii():
-            for kind, token in self._tokens.items():
-                if hmac.compare_digest(given, token):
-                    if kind in admits:
-                        return
-                    raise ApiError(403, "forbidden", f"this is the {kind}; use the {admits[0]}")
-        raise ApiError(
-            401,
-            "unauthorized",
-            f'the token is missing or wrong; send "Authorization: Bearer <the web\'s {admits[0]}>"',
-            {"WWW-Authenticate": "Bearer"},
-        )
-
     def _is_trusted_proxy(self, remote: str | None) -> bool:
         return _is_within(remote or "", self._proxies)
 
@@ -132,29 +117,66 @@ def _is_within(text: str, networks: Sequence[Network]) -> bool:
 
 
 def _middleware(
-    gate: Gate, admits: Mapping[object, tuple[TokenKind, ...] | None], traffic: Traffic
+    gate: Gate,
+    routes: Mapping[object, Route],
+    traffic: Traffic,
+    bearers: Bearers,
+    maintenance: Maintenance,
 ) -> Middleware:
     @web.middleware
     async def guard(request: web.Request, handler: Handler) -> web.StreamResponse:
         traffic.requests += 1
+        watched = None
         try:
             match = request.match_info
             if match.http_exception:
                 gate.check_https(request)
                 raise _no_route(match.http_exception)
-            if (kinds := admits[match.route]) is not None:
+            if (route := routes[match.route]).admits is not None:
                 gate.check_https(request)
-                gate.check_token(request, kinds)
+                token = _token_of(request)
+                bearer = bearers.of_settings(token) or await bearers.named(token)
+                request[BEARER] = bearer = _admitted(bearer, route)
+                if bearer.name and (watched := request.transport):
+                    bearer.connections.append(watched)
+                is_change = bearer.kind == "API_TOKEN" and route.method != "GET"
+                if is_change and not maintenance.is_surely_up:
+                    await maintenance.check_producer(request)
             response = await handler(request)
         except Exception as error:
             response = as_api_error(request, error).response()
         finally:
             traffic.requests -= 1
+            if watched:
+                request[BEARER].connections.remove(watched)
         if traffic.closing:
             response.force_close()
         return response
 
     return guard
+
+
+def _token_of(request: web.Request) -> str:
+    scheme, _, given = request.headers.get("Authorization", "").partition(" ")
+    return given.strip() if scheme.lower() == "bearer" and given.isascii() else ""
+
+
+def _admitted(bearer: Bearer | None, route: Route) -> Bearer:
+    assert route.admits
+    wanted = route.admits[0]
+    if bearer is None:
+        raise ApiError(
+            401,
+            "unauthorized",
+            "the token is missing, wrong or revoked; "
+            f'send "Authorization: Bearer <the web\'s {wanted}>"',
+            {"WWW-Authenticate": "Bearer"},
+        )
+    if bearer.kind not in route.admits:
+        raise ApiError(403, "forbidden", f"this is {bearer}; use the {wanted}")
+    if bearer.is_limited and bearer.kind == "API_TOKEN" and not route.keeps_limits:
+        raise bearer.out_of_limits("this route is about every job")
+    return bearer
 
 
 def _no_route(error: web.HTTPException) -> ApiError:

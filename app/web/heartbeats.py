@@ -36,7 +36,8 @@ class Heartbeats:
         With none, the answer is held back until one of the worker's jobs is cancelled. The worker
         then beats again, so a cancel takes moments although heartbeats are far apart.
         """
-        instance = instance_for_name(beat.worker) if beat.instance is None else beat.instance
+        instance = beat.instance
+        assert instance is not None
         woken = asyncio.Event()
         self._parked[woken] = str(instance)
         if beat.claim_failed or beat.leaving:

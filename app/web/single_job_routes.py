@@ -21,6 +21,7 @@ from app.protocol import (
 from app.queue import attempts, files, losses
 from app.queue.attempts import Claim, Held
 from app.queue.database import Database
+from app.web.bearers import BEARER
 from app.web.gate import Route
 from app.web.heartbeats import instance_for_name
 from app.web.http import ENVELOPE_BYTES, ApiError, Shape, answer, read_text
@@ -166,5 +167,7 @@ def _single_job(job: ClaimedJob) -> dict[str, object]:
 
 def attempt_id(request: web.Request) -> tuple[int, int]:
     if match := _ATTEMPT_ID.fullmatch(request.match_info["id"]):
-        return int(match[1]), int(match[2], 16)
+        if not request[BEARER].owns(token := int(match[2], 16)):
+            raise ApiError(403, "forbidden", "this claim was not made with this token")
+        return int(match[1]), token
     raise ApiError(404, "not_found", "this is not a claim's id; use the claim's `id`, not `job_id`")
