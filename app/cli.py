@@ -9,6 +9,9 @@ COMMANDS = {
     "dev": "roles",
     "run": "roles",
     "env": "env",
+    "down": "maintenance",
+    "up": "maintenance",
+    "token": "token",
 }
 
 

@@ -14,6 +14,15 @@ from urllib.parse import quote
 
 import msgspec
 
+from app.access import (
+    SECRET_HEADER,
+    CreatedToken,
+    GoDown,
+    MaintenanceState,
+    NewToken,
+    TokenInfo,
+    TokenList,
+)
 from app.transfer import Transfer, TransferError
 from app.transport import Refused, Transport, Trust
 from app.wire import (
@@ -52,7 +61,10 @@ class Client:
         *,
         headers: Mapping[str, str] | None = None,
         ssl: Trust = True,
+        secret: str | None = None,
     ) -> None:
+        if secret := (secret or os.environ.get("TOWLINE_SECRET", "")).strip():
+            headers = {**(headers or {}), SECRET_HEADER: secret}  # For maintenance.
         self._headers, self._ssl = headers, ssl
         self.url = url or _from_environment("TOWLINE_URL")
         self.token = token or _from_environment("TOWLINE_TOKEN")
@@ -154,6 +166,25 @@ class Client:
         self, *, type: str | None = None, queue: str | None = None, group: str | None = None
     ) -> None:
         await self._call(dict, "POST", "/v1/resume", Pause(type, queue, group))
+
+    async def maintenance(self) -> MaintenanceState:
+        return await self._call(MaintenanceState, "GET", "/v1/maintenance")
+
+    async def down(self, secret: str | None = None) -> MaintenanceState:
+        """Starts maintenance. This, `up` and the calls for tokens need the ADMIN_TOKEN."""
+        return await self._call(MaintenanceState, "POST", "/v1/down", GoDown(secret))
+
+    async def up(self) -> MaintenanceState:
+        return await self._call(MaintenanceState, "POST", "/v1/up")
+
+    async def tokens(self) -> list[TokenInfo]:
+        return (await self._call(TokenList, "GET", "/v1/tokens")).tokens
+
+    async def create_token(self, new: NewToken) -> CreatedToken:
+        return await self._call(CreatedToken, "POST", "/v1/tokens", new)
+
+    async def revoke_token(self, name: str) -> TokenInfo:
+        return await self._call(TokenInfo, "DELETE", f"/v1/tokens/{quote(name, safe='')}")
 
     async def envs(self) -> list[Environment]:
         """The Laravel apps that have posted jobs."""

@@ -369,6 +369,7 @@ class WorkerSettings(Settings):
 class CommandSettings(Settings):
     towline_url: str | None = _setting(_http_url(_WEB_ADDRESS), default=None)
     towline_token: str | None = _setting(_token, default=None)
+    towline_secret: str | None = _setting(_token, default=None)
 
 
 _FIELDS = (*dataclasses.fields(WebSettings), *dataclasses.fields(WorkerSettings))

@@ -62,8 +62,10 @@ _CLAIM = f"SELECT * FROM towline.claim({_ARGUMENTS})"
 _HUB_CLAIM = f"SELECT * FROM towline.hub_claim({_ARGUMENTS}, $13, $14)"
 
 
-async def claim(db: Database, claim: Claim, turns: Turns, max_bytes: int) -> list[ClaimedJob]:
-    rows = await db.functions.fetch(
+async def claim(
+    db: Database, claim: Claim, turns: Turns, max_bytes: int, transaction: Connection | None = None
+) -> list[ClaimedJob]:
+    rows = await (transaction or db.functions).fetch(
         _HUB_CLAIM if claim.hub_rules else _CLAIM,
         list(claim.costs),
         list(claim.costs.values()),

@@ -139,9 +139,21 @@ async def open_database(url: str, *, pooled: bool = False) -> AsyncIterator[Data
             pool.terminate()
 
 
-async def _prepare(url: str, options: dict[str, Any]) -> None:
+async def name_if_ours(url: str) -> str | None:
+    """The database's name, if it has Towline's tables. Changes nothing."""
+    connection = await _connect(url, {"timeout": CONNECT_TIMEOUT_S, "statement_cache_size": 0})
     try:
-        connection = await asyncpg.connect(url, **options)
+        name: str | None = await connection.fetchval(
+            "SELECT current_database() WHERE to_regclass('towline.migrations') IS NOT NULL"
+        )
+        return name
+    finally:
+        connection.terminate()
+
+
+async def _connect(url: str, options: dict[str, Any]) -> Any:
+    try:
+        return await asyncpg.connect(url, **options)
     except ValueError:  # Its text may quote a piece of the password.
         raise StartupError(
             "DATABASE_URL is not a valid Postgres URL; check its port and options, "
@@ -152,6 +164,10 @@ async def _prepare(url: str, options: dict[str, Any]) -> None:
             f"DATABASE_URL: cannot connect ({error or 'no answer'}); check the URL and that "
             "Postgres is up, and behind PgBouncer set DATABASE_LISTEN_URL too"
         ) from None
+
+
+async def _prepare(url: str, options: dict[str, Any]) -> None:
+    connection: asyncpg.Connection[asyncpg.Record] = await _connect(url, options)
     try:
         if connection.get_server_version().major < 15:
             raise StartupError("DATABASE_URL: Towline needs Postgres 15 or later; upgrade it")

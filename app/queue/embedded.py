@@ -25,6 +25,7 @@ POLL_S = 0.02
 RESTART_AFTER_S = 1.0
 # Not under TMPDIR, which may be closed to the server's user, or too long for a socket's path.
 SOCKETS_PREFIX = "/tmp/towline-pg-"
+_URL = "postgresql://postgres@/postgres?host={}"
 
 # Runs the server until a line, or the end of input, arrives: the kernel closes our end of the pipe
 # however we die. SIGINT asks for a fast shutdown, and is repeated because a server ignores it
@@ -51,7 +52,18 @@ def embedded_postgres(folder: Path) -> Iterator[str]:
                 f"The embedded Postgres in {folder} could not start: {error}. "
                 "Check that this user can write there, or choose another STATE_DIR."
             ) from error
-        yield f"postgresql://postgres@/postgres?host={sockets}"
+        yield _URL.format(sockets)
+
+
+def url_if_running(folder: Path) -> str | None:
+    """For a command beside the web that runs the server."""
+    with suppress(FileNotFoundError), _opened(folder) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if _status(folder / "data") == "ready":
+                return _URL.format((folder / "data/postmaster.pid").read_text().splitlines()[4])
+    return None
 
 
 def _start(folder: Path, cleanup: ExitStack) -> str:

@@ -21,7 +21,8 @@ log = logging.getLogger("towline.web")
 # ready: jobs of the named type can be claimed. scheduled: a job has been put off until later.
 # ended: some job has finished. stop: the named worker instance holds a job that it must stop.
 # dismiss: the named worker instance may have given up on its parked claims.
-Topic = Literal["ready", "scheduled", "ended", "stop", "dismiss"]
+# access: the tokens or the maintenance mode have changed.
+Topic = Literal["ready", "scheduled", "ended", "stop", "dismiss", "access"]
 Hint = tuple[Topic, str | None]  # None stands for any name.
 COALESCE_S = 0.01
 POLL_EVERY_S = 2  # Covers a lost hint.
