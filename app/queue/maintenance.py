@@ -19,7 +19,8 @@ class Down(NamedTuple):
 
 
 async def read(db: Database) -> Down | None:
-    row = await db.queries.fetchrow("SELECT since, secret_sha256 FROM towline.maintenance")
+    """Posts may wait for this, so it takes the pool that nothing else can fill."""
+    row = await db.inserts.fetchrow("SELECT since, secret_sha256 FROM towline.maintenance")
     return None if row is None else Down(*row)
 
 

@@ -1,5 +1,6 @@
 """Named tokens. Only their hashes are stored."""
 
+from collections.abc import Collection
 from typing import NamedTuple
 from uuid import UUID
 
@@ -47,7 +48,38 @@ async def revoke(db: Database, name: str) -> TokenInfo | None:
 
 
 async def stored(db: Database) -> list[StoredToken]:
-    rows = await db.queries.fetch(
+    """Posts may wait for this, so it takes the pool that nothing else can fill."""
+    rows = await db.inserts.fetch(
         f"SELECT sha256, seal, {_SHOWN} FROM towline.tokens ORDER BY name"
     )
     return [StoredToken(sha256, seal, TokenInfo(*shown)) for sha256, seal, *shown in rows]
+
+
+_WITHIN = "coalesce(j.type = ANY ($2), true) AND coalesce(j.queue = ANY ($3), true)"
+Names = Collection[str] | None  # None for all.
+
+
+async def jobs_within(db: Database, ids: Collection[int], types: Names, queues: Names) -> set[int]:
+    query = f"SELECT id FROM towline.jobs j WHERE id = ANY ($1) AND {_WITHIN}"
+    return {row[0] for row in await db.queries.fetch(query, ids, types, queues)}
+
+
+async def files_outside(
+    db: Database, ids: Collection[UUID], types: Names, queues: Names
+) -> set[UUID]:
+    """Those that are inputs or outputs of jobs, and of none that is within the limits."""
+    rows = await db.scans.fetch(
+        f"""
+        WITH uses AS NOT MATERIALIZED (
+            SELECT id AS file_id, job_id FROM towline.files WHERE job_id IS NOT NULL
+            UNION ALL SELECT file_id, job_id FROM towline.inputs)
+        SELECT f.id FROM unnest($1::uuid[]) f (id)
+        WHERE EXISTS (SELECT FROM uses WHERE file_id = f.id) AND NOT EXISTS (
+            SELECT FROM uses JOIN towline.jobs j ON j.id = job_id
+            WHERE file_id = f.id AND {_WITHIN})
+        """,
+        ids,
+        types,
+        queues,
+    )
+    return {row[0] for row in rows}

@@ -5,7 +5,7 @@ from aiohttp import web
 from app.access import GoDown, NewToken, TokenList
 from app.queue.database import Database
 from app.web.admin import Admin
-from app.web.gate import Route
+from app.web.gate import Route, TokenKind
 from app.web.hints import Hints
 from app.web.http import Shape, answer, read_text
 
@@ -20,8 +20,9 @@ class AdminRoutes:
         self._admin = Admin(db, announce)
 
     def routes(self) -> list[Route]:
+        anyone: tuple[TokenKind, ...] = ("ADMIN_TOKEN", "API_TOKEN", "READ_TOKEN")
         return [
-            Route("GET", "/v1/maintenance", self.maintenance, ("ADMIN_TOKEN", "API_TOKEN")),
+            Route("GET", "/v1/maintenance", self.maintenance, anyone, keeps_limits=True),
             Route("POST", "/v1/down", self.down, ("ADMIN_TOKEN",)),
             Route("POST", "/v1/up", self.up, ("ADMIN_TOKEN",)),
             Route("GET", "/v1/tokens", self.tokens, ("ADMIN_TOKEN",)),

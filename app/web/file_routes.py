@@ -16,7 +16,9 @@ from app.queue import attempts, files
 from app.queue.database import Database
 from app.queue.files import Place
 from app.storage.store import Store
+from app.web.bearers import BEARER
 from app.web.downloads import send_file
+from app.web.fence import hidden_files
 from app.web.gate import Route, TokenKind
 from app.web.http import ApiError, Shape, answer, body_chunks, invalid, read_text
 from app.web.job_files import file_id_of
@@ -27,12 +29,12 @@ from app.wire import FILE_ROLE, Checksum, File, FileName, JobFiles, NewUpload, S
 _Locate = Callable[[web.Request], Awaitable[tuple[Place, str | None]]]
 
 
-class _StreamQuery(Struct, forbid_unknown_fields=True):
+class StreamQuery(Struct, forbid_unknown_fields=True):
     name: FileName | None = None
     sha256: Sha256 | None = None
 
 
-_STREAM_QUERY, _NEW_UPLOAD, _CHECKSUM = Shape(_StreamQuery), Shape(NewUpload), Shape(Checksum)
+_STREAM_QUERY, _NEW_UPLOAD, _CHECKSUM = Shape(StreamQuery), Shape(NewUpload), Shape(Checksum)
 
 
 @dataclass
@@ -43,8 +45,8 @@ class FileRoutes:
 
     def routes(self) -> list[Route]:
         return [
-            Route("POST", "/v1/files", self.upload, ("API_TOKEN",)),
-            Route("GET", "/v1/files/{id}", self.download, ("API_TOKEN",)),
+            Route("POST", "/v1/files", self.upload, ("API_TOKEN",), keeps_limits=True),
+            Route("GET", "/v1/files/{id}", self.download, ("API_TOKEN",), keeps_limits=True),
             *self._in_parts("/v1/uploads/{role}", self._producers_place, "API_TOKEN"),
             Route("GET", "/worker/{id}/files/{role}", self.get_input, ("WORKER_TOKEN",)),
             Route("PUT", "/worker/{id}/files/{role}", self.put_output, ("WORKER_TOKEN",)),
@@ -59,7 +61,7 @@ class FileRoutes:
             ("POST", "/finish", self.finish),
         ]
         return [
-            Route(method, path + end, functools.partial(step, locate), (token,))
+            Route(method, path + end, functools.partial(step, locate), (token,), keeps_limits=True)
             for method, end, step in steps
         ]
 
@@ -70,7 +72,7 @@ class FileRoutes:
     async def download(self, request: web.Request) -> web.StreamResponse:
         file_id = file_id_of(request.match_info["id"])
         file = file_id and (await files.published(self.db, [file_id])).get(file_id)
-        if not file:
+        if not file or await hidden_files(self.db, request[BEARER], [file.id]):
             message = "there is no file with this id; unused uploads go after a day, and other "
             raise ApiError(404, "not_found", message + "files with their last job")
         return await send_file(request, self.store, file.key, file.name, file.sha256, file.etag)

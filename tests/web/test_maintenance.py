@@ -1,14 +1,13 @@
 import asyncio
 import json
-import os
 
 import pytest
-from support import API_TOKEN, TOWLINE, becomes, run, until, working
+from admin_support import ADMIN, towline
+from support import API_TOKEN, becomes, run, until, working
 
 from app.client import Client, Refused
 from app.web.hints import Hints
 
-ADMIN = {"token": "admin"}
 ECHO = {"type": "echo", "payload": 7}
 SECRET = {"X-Towline-Secret": "sesame"}
 
@@ -25,23 +24,6 @@ async def down(web, secret=None):
 
 async def is_refusing(web):
     return (await web.post("/v1/jobs", {})).status == 503
-
-
-@pytest.fixture
-def towline(tmp_path):
-    async def call(*argv, **env):
-        process = await asyncio.create_subprocess_exec(
-            TOWLINE,
-            *argv,
-            env={"PATH": os.environ["PATH"], "STATE_DIR": os.environ["TEST_STATE_DIR"], **env},
-            cwd=tmp_path,
-            stdout=asyncio.subprocess.PIPE,
-            stderr=asyncio.subprocess.PIPE,
-        )
-        out, err = await asyncio.wait_for(process.communicate(), 60)
-        return process.returncode, out.decode(), err.decode()
-
-    return call
 
 
 async def test_producers_may_read_but_change_nothing_without_the_secret(start):
@@ -134,7 +116,7 @@ async def test_nothing_is_pruned_while_down(start, db, sql):
         await until(lambda: sql.fetchval("SELECT count(*) = 0 FROM towline.jobs"))
 
 
-async def test_the_commands_wait_for_running_jobs(start, towline):
+async def test_the_commands_wait_for_running_jobs(start):
     async with start() as web:
         env = {"TOWLINE_URL": web.url, "TOWLINE_TOKEN": "admin"}
         await web.client.enqueue("echo")
@@ -150,7 +132,7 @@ async def test_the_commands_wait_for_running_jobs(start, towline):
         assert (await towline("up", **env))[0] == 0 and not await is_refusing(web)
 
 
-async def test_a_database_is_put_down_before_any_web_starts(start, towline, db, database_url):
+async def test_a_database_is_put_down_before_any_web_starts(start, db, database_url):
     code, out, err = await towline("down", "--secret", "sesame", DATABASE_URL=database_url)
     assert code == 0 and 'the database "test_' in out, err
     async with start() as web:
@@ -162,13 +144,13 @@ async def test_a_database_is_put_down_before_any_web_starts(start, towline, db, 
         await until(lambda: web.claim(types=["echo"]))
 
 
-async def test_a_database_that_is_not_ours_is_left_alone(towline, sql, database_url):
+async def test_a_database_that_is_not_ours_is_left_alone(sql, database_url):
     code, _, err = await towline("down", DATABASE_URL=database_url)
     assert code == 4 and "no Towline tables" in err
     assert not await sql.fetchval("SELECT to_regnamespace('towline')")
 
 
-async def test_the_embedded_database_is_reached_running_or_stopped(start, towline):
+async def test_the_embedded_database_is_reached_running_or_stopped(start):
     assert "no embedded Postgres" in (await towline("up", DATABASE_URL="embedded"))[2]
     async with start(database_url="embedded") as web:
         assert (await towline("down", DATABASE_URL="embedded"))[0] == 0
