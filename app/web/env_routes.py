@@ -22,13 +22,13 @@ _STOP_WITHIN_S = 10
 _BATCH = 1000
 
 
-class _Patience(Struct, forbid_unknown_fields=True):
+class Patience(Struct, forbid_unknown_fields=True):
     timeout: Annotated[
         float, Meta(ge=0, le=86400, description="a number of seconds, up to a day")
     ] = 300
 
 
-_PATIENCE = Shape(_Patience)
+_PATIENCE = Shape(Patience)
 
 
 @dataclass

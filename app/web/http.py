@@ -20,6 +20,9 @@ _BROKEN_BODY = (web.RequestPayloadError, http_exceptions.HttpProcessingError, Co
 _encode = msgspec.json.Encoder().encode
 _LONE_SURROGATE = re.compile(r"\\ud[89ab]..(?!\\ud[c-f])", re.IGNORECASE)
 _JSON = {"Content-Type": "application/json"}
+_decode_floats_as_ints = msgspec.json.Decoder(
+    float_hook=lambda text: int(number) if (number := float(text)).is_integer() else number
+).decode
 
 
 class ApiError(Exception):
@@ -118,7 +121,7 @@ class Shape(Generic[T]):
 
     def of_json(self, text: str) -> T:
         try:
-            return self._decode(text)
+            return self._decode_whole_floats_too(text)
         except msgspec.ValidationError as error:
             raise invalid(explain(error, self._kind, whole="the body")) from None
         except msgspec.DecodeError as error:
@@ -130,6 +133,16 @@ class Shape(Generic[T]):
             message = "the body is nested far too deep; flatten it to within MAX_JSON_DEPTH levels"
             raise ApiError(422, "too_deep", message) from None
 
+    def _decode_whole_floats_too(self, text: str) -> T:
+        """In JSON 5.0 is a whole number. msgspec takes it only together with "5", which is not."""
+        try:
+            return self._decode(text)
+        except msgspec.ValidationError as error:
+            if "got `float`" not in str(error):
+                raise
+        self._decode(_encode(_decode_floats_as_ints(text)))
+        return msgspec.json.decode(text, type=self._kind, strict=False)
+
     def of_query(self, request: web.Request) -> T:
         """An empty parameter counts as absent, as in a submitted form."""
         given: dict[str, Any] = {}
@@ -139,7 +152,10 @@ class Shape(Generic[T]):
             if value:
                 given[name] = value
         try:
-            return msgspec.convert(given, self._kind, strict=False)
+            query = msgspec.convert(given, self._kind, strict=False)
+            if nulls := [name for name in given if getattr(query, name, "") is None]:
+                msgspec.convert({name: given[name] for name in nulls}, self._kind)  # Raises.
+            return query
         except msgspec.ValidationError as error:
             raise invalid(explain(error, self._kind, whole="the query")) from None
         except UnicodeError:
