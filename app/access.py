@@ -25,7 +25,7 @@ TokenName = Annotated[
     ),
 ]
 Names = Annotated[
-    list[Name], Meta(min_length=1, max_length=1000, description="a list of 1 to 1000 names")
+    list[Name], Meta(min_length=1, max_length=100, description="a list of 1 to 100 names")
 ]
 
 

@@ -55,31 +55,35 @@ async def stored(db: Database) -> list[StoredToken]:
     return [StoredToken(sha256, seal, TokenInfo(*shown)) for sha256, seal, *shown in rows]
 
 
-_WITHIN = "coalesce(j.type = ANY ($2), true) AND coalesce(j.queue = ANY ($3), true)"
-Names = Collection[str] | None  # None for all.
+async def lanes_of_jobs(db: Database, ids: list[int]) -> dict[int, tuple[str, str]]:
+    """Each job's type and queue."""
+    query = "SELECT id, type, queue FROM towline.jobs WHERE id = ANY ($1)"
+    return {row[0]: (row[1], row[2]) for row in await db.queries.fetch(query, ids)}
 
 
-async def jobs_within(db: Database, ids: Collection[int], types: Names, queues: Names) -> set[int]:
-    query = f"SELECT id FROM towline.jobs j WHERE id = ANY ($1) AND {_WITHIN}"
-    return {row[0] for row in await db.queries.fetch(query, ids, types, queues)}
-
-
-async def files_outside(
-    db: Database, ids: Collection[UUID], types: Names, queues: Names
-) -> set[UUID]:
-    """Those that are inputs or outputs of jobs, and of none that is within the limits."""
+async def lanes_of_files(db: Database, ids: list[UUID]) -> dict[UUID, list[tuple[str, str]]]:
+    """The types and queues of the jobs whose input or output each is, if it is any's."""
     rows = await db.scans.fetch(
-        f"""
-        WITH uses AS NOT MATERIALIZED (
-            SELECT id AS file_id, job_id FROM towline.files WHERE job_id IS NOT NULL
-            UNION ALL SELECT file_id, job_id FROM towline.inputs)
-        SELECT f.id FROM unnest($1::uuid[]) f (id)
-        WHERE EXISTS (SELECT FROM uses WHERE file_id = f.id) AND NOT EXISTS (
-            SELECT FROM uses JOIN towline.jobs j ON j.id = job_id
-            WHERE file_id = f.id AND {_WITHIN})
+        """
+        SELECT file_id, array_agg(DISTINCT (type, queue)) FROM (
+            SELECT id, job_id FROM towline.files WHERE id = ANY ($1)
+            UNION ALL SELECT file_id, job_id FROM towline.inputs WHERE file_id = ANY ($1)
+        ) uses (file_id, job_id) JOIN towline.jobs ON id = job_id GROUP BY file_id
         """,
         ids,
-        types,
-        queues,
     )
-    return {row[0] for row in rows}
+    return {row[0]: row[1] for row in rows}
+
+
+async def any_key_outside(
+    db: Database, types_and_keys: list[tuple[str, str]], queues: Collection[str]
+) -> bool:
+    found = await db.queries.fetchval(
+        """
+        SELECT true FROM unnest($1::text[], $2::text[]) u (type, key)
+        JOIN towline.jobs USING (type, key) WHERE queue <> ALL ($3) LIMIT 1
+        """,
+        *zip(*types_and_keys, strict=True),
+        list(queues),
+    )
+    return bool(found)

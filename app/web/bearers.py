@@ -19,6 +19,7 @@ from app.web.hints import Hints
 from app.web.http import ApiError
 from app.web.maintenance import digest
 from app.web.mirror import Mirror
+from app.wire import DELIVERY_PREFIX
 
 T = TypeVar("T")
 # A named token opens the same doors as the setting of its kind. No setting gives a READ_TOKEN.
@@ -50,9 +51,12 @@ class Bearer:
         return f'the token "{self.name}"' if self.name else f"the {self.kind}"
 
     def allows(self, job_type: str, queue: str) -> bool:
-        return (self.types is None or job_type in self.types) and (
-            self.queues is None or queue in self.queues
-        )
+        if self.queues is not None and queue not in self.queues:
+            return False
+        if self.types is not None:
+            return job_type in self.types
+        # A delivery holds a job of any queue, so a limited token has only those that it names.
+        return self.queues is None or not job_type.startswith(DELIVERY_PREFIX)
 
     def out_of_limits(self, what: str) -> ApiError:
         limits = " and ".join(

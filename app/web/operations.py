@@ -18,8 +18,9 @@ from app.access import (
 from app.protocol import Heartbeat, HeartbeatAnswer
 from app.web.env_routes import Patience
 from app.web.file_routes import StreamQuery
+from app.web.output_routes import OutputQuery
 from app.web.producer_routes import JobQuery, ListQuery
-from app.web.single_job_routes import ATTEMPT_ID, Claimed, Failure, Result, SingleClaim
+from app.web.single_job_routes import ATTEMPT_ID, Claimed, Failure, Result, SingleClaim, Snooze
 from app.wire import (
     Accepted,
     AcceptedBatch,
@@ -28,12 +29,14 @@ from app.wire import (
     File,
     FileRole,
     Job,
+    JobOutput,
     JobPage,
     Name,
     NewJob,
     NewUpload,
     Pause,
     Progress,
+    ScheduleInfo,
     SignedRequest,
     Stats,
     Upload,
@@ -64,6 +67,10 @@ class Paused(Struct):
 
 class Environments(Struct):
     envs: list[Environment]
+
+
+class Schedules(Struct):
+    schedules: list[ScheduleInfo]
 
 
 class Dropped(Struct):
@@ -106,6 +113,9 @@ OPERATIONS = {
     "GET /v1/jobs/{id}": _("getJob", "Show a job, or wait for its end", Job, query=JobQuery),
     "POST /v1/jobs/{id}/cancel": _("cancelJob", "Cancel a job", Job, errors=(409,)),
     "POST /v1/jobs/{id}/retry": _("retryJob", "Queue a failed or cancelled job again", Job, errors=(409,)),
+    "POST /v1/jobs/{id}/replay": _("replayDelivery", "Send a delivery again", Job, errors=(409,)),
+    "GET /v1/jobs/{id}/output": _("getOutput", "Read or follow what a job's programs print", JobOutput, query=OutputQuery),
+    "GET /v1/schedules": _("listSchedules", "List the schedules", Schedules),
     "GET /v1/stats": _("getStats", "Count jobs, and list pauses and workers", Stats),
     "POST /v1/pause": _("pause", "Pause a type, a queue or a group", Paused, _ONE_TARGET),
     "POST /v1/resume": _("resume", "Resume a type, a queue or a group", Paused, _ONE_TARGET),
@@ -136,11 +146,13 @@ OPERATIONS = {
     "POST /worker/claim": _("claim", "Take a job, or wait for one", Claimed, SingleClaim, errors=(409,)),
     "POST /worker/{id}/result": _("reportResult", "Say that the job is done", Ok, Result, errors=(409,)),
     "POST /worker/{id}/fail": _("reportFailure", "Say that the attempt failed", Ok, Failure, errors=(409,)),
+    "POST /worker/{id}/snooze": _("snooze", "Put the job off, at no cost to it", Ok, Snooze, errors=(409,)),
     "POST /worker/{id}/progress": _("reportProgress", "Say how far the job is", Ok, Progress, errors=(409,)),
     "GET /worker/{id}/files/{role}": _("getInput", "Download an input", _DOWNLOAD | {307: None}, errors=(409, 416)),
     "PUT /worker/{id}/files/{role}": _("putOutput", "Upload an output", File, bytes, StreamQuery, (409,), False),
     "POST /worker/heartbeat": _("heartbeat", "Say that a worker is there; its name is enough", HeartbeatAnswer, Heartbeat),
 
+    "POST /hooks/{name}": _("receiveHook", "Keep a request that is signed as its hook requires", Accepted, bytes, errors=(401, 426, 503), needs_body=False),
     "GET /healthz": _("isAlive", "Answer while the process is up", Ok),
     "GET /readyz": _("isReady", "Answer while the database does too", Ok, errors=(503,)),
     "GET /openapi.json": _("getOpenApi", "This document", dict[str, Any]),

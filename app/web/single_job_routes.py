@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Annotated
 
 from aiohttp import web
-from msgspec import Meta, Raw, Struct
+from msgspec import Meta, Raw, Struct, field
 
 from app import protocol
 from app.jobs.registry import Registry
@@ -27,35 +27,52 @@ from app.web.heartbeats import instance_for_name
 from app.web.http import ENVELOPE_BYTES, ApiError, Shape, answer, read_text
 from app.web.new_jobs import unknown_type
 from app.web.outcomes import Outcomes
-from app.wire import Delay, JobFiles, Name, Progress
+from app.wire import Delay, Input, JobFiles, Name, Progress
 
 SINGLE_JOB_GRACE_S = 60
-_ATTEMPT_ID = re.compile(r"([0-9]{1,18})-([0-7][0-9a-f]{15})")
+ATTEMPT_ID = re.compile(r"([0-9]{1,18})-([0-7][0-9a-f]{15})")
 _Names = Annotated[list[Name] | None, Meta(description='a list of names such as ["a", "b"]')]
 
 
-class _SingleClaim(Struct, forbid_unknown_fields=True):
+class SingleClaim(Struct, forbid_unknown_fields=True):
     worker: Name
     types: _Names = None
     queues: _Names = None
     wait: Wait | None = None
 
 
-class _Result(Struct, forbid_unknown_fields=True):
-    result: Raw = NULL
+class SingleJob(Struct):
+    id: str  # The claim's.
+    job_id: int
+    type: str
+    attempt: int
+    timeout: float
+    queue: str
+    group: str | None
+    payload: Raw
+    files: dict[str, Input]
+    save_to: dict[str, str]
 
 
-class _Failure(Struct, forbid_unknown_fields=True):
+class Claimed(Struct):
+    job: SingleJob | None
+
+
+class Result(Struct, forbid_unknown_fields=True):
+    result: Raw = field(default_factory=lambda: NULL)  # A schema cannot show a Raw default.
+
+
+class Failure(Struct, forbid_unknown_fields=True):
     error: Annotated[str | None, Meta(description="a text")] = None
     fatal: Annotated[bool, Meta(description="true or false")] = False
 
 
-class _Snooze(Struct, forbid_unknown_fields=True):
+class Snooze(Struct, forbid_unknown_fields=True):
     delay: Delay
 
 
-_SINGLE_CLAIM, _RESULT, _FAILURE = Shape(_SingleClaim), Shape(_Result), Shape(_Failure)
-_PROGRESS, _SNOOZE = Shape(Progress), Shape(_Snooze)
+_SINGLE_CLAIM, _RESULT, _FAILURE = Shape(SingleClaim), Shape(Result), Shape(Failure)
+_PROGRESS, _SNOOZE = Shape(Progress), Shape(Snooze)
 
 
 @dataclass
@@ -99,7 +116,7 @@ class SingleJobRoutes:
         jobs = await self.take(request, claim, ask.wait or 0)
         if jobs and jobs[0].once:
             await losses.begin(self.db, (jobs[0].job_id, jobs[0].token), alone=False, once=True)
-        return answer({"job": _single_job(jobs[0]) if jobs else None})
+        return answer(Claimed(_single_job(jobs[0]) if jobs else None))
 
     async def report_result(self, request: web.Request) -> web.Response:
         result = _RESULT.of_json(await self._read_report(request)).result
@@ -157,16 +174,15 @@ def superseded() -> ApiError:
     return ApiError(409, "superseded", message)
 
 
-def _single_job(job: ClaimedJob) -> dict[str, object]:
-    fields = ("job_id", "type", "attempt", "timeout", "queue", "group", "payload")
-    shown = {name: getattr(job, name) for name in fields}
+def _single_job(job: ClaimedJob) -> SingleJob:
     given = job.files or JobFiles()
-    shown |= {"files": given.inputs, "save_to": given.save_to}
-    return {"id": protocol.attempt_path(job.job_id, job.token), **shown}
+    path = protocol.attempt_path(job.job_id, job.token)
+    facts = job.job_id, job.type, job.attempt, job.timeout, job.queue, job.group, job.payload
+    return SingleJob(path, *facts, given.inputs, given.save_to)
 
 
 def attempt_id(request: web.Request) -> tuple[int, int]:
-    if match := _ATTEMPT_ID.fullmatch(request.match_info["id"]):
+    if match := ATTEMPT_ID.fullmatch(request.match_info["id"]):
         if not request[BEARER].owns(token := int(match[2], 16)):
             raise ApiError(403, "forbidden", "this claim was not made with this token")
         return int(match[1]), token

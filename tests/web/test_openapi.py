@@ -4,18 +4,19 @@ import re
 
 import pytest
 import schemathesis
-from support import API_TOKEN, ROOT, TOWLINE, WORKER_TOKEN
+from support import API_TOKEN, JOB_FILES, ROOT, TOWLINE, WORKER_TOKEN
 
-from app.web import producer_routes, server, worker_routes
+from app.web import output_routes, producer_routes, server, worker_routes
 from app.web.openapi import name_of
 from app.web.operations import OPERATIONS
 
 # Our own worker's protocol, which has a version of its own; the Laravel hub, whose shape is its
 # client's; and the dashboard's pages.
 NOT_PUBLIC = re.compile(
-    r"POST /worker/(claims|dismiss|apps|start|reports|progress|output)|.* /worker/{id}/uploads/.*"
-    r"|\* /api/jobs/?"
+    r"POST /worker/(claims|dismiss|apps|start|reports|progress|output|check)"
+    r"|.* /worker/{id}/uploads/.*|\* /api/jobs/?"
 )
+HOOK = '[hooks.shop]\nverify = "token"\nsecret_env = "TEST_HOOK_SECRET"\njob = "echo"'
 
 
 async def test_every_public_route_is_described_and_nothing_else(start_web, monkeypatch):
@@ -42,15 +43,21 @@ async def test_every_public_route_is_described_and_nothing_else(start_web, monke
 async def test_the_web_does_as_the_document_says(start_web, monkeypatch, tmp_path, tags, token):
     monkeypatch.setattr(producer_routes, "MAX_JOB_WAIT_S", 0.001)
     monkeypatch.setattr(worker_routes, "MAX_WAIT_S", 0.001)
-    async with start_web(admin_token="admin") as web:
+    monkeypatch.setattr(output_routes, "MAX_WAIT_S", 0.001)
+    monkeypatch.setenv("TEST_HOOK_SECRET", "admin")
+    (tmp_path / "hook.toml").write_text(HOOK)
+    jobs = ",".join(map(str, [*JOB_FILES, tmp_path / "hook.toml"]))
+    async with start_web(admin_token="admin", app_jobs=jobs) as web:
         document = (await web.get("/openapi.json")).json
         schemas = document["components"]["schemas"]
         schemas["NewJob"]["properties"]["type"] = {"const": "echo"}  # Or none would be accepted.
+        schemas["NewStep"]["properties"]["type"] = {"const": "echo"}
         source = await web.client.upload(b"hello")
         for _ in range(3):
             await web.client.enqueue("echo", files={"source": source.id})
         claim = await web.claim(types=["echo"])
         examples = {"/worker/{id}": claim["id"], "/v1/files/{id}": source.id, "/v1/jobs/{id}": 1}
+        examples["/hooks"] = "shop"
         for path, item in document["paths"].items():
             for operation in item.values():
                 for start in filter(path.startswith, examples):

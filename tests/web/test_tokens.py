@@ -7,6 +7,7 @@ import pytest
 from admin_support import ADMIN, create, revoke, towline
 from support import WORKER_TOKEN, becomes, run, until, working
 
+from app.protocol import VERSION
 from app.queue import tokens
 from app.web import mirror
 from app.web.hints import Hints
@@ -19,7 +20,7 @@ def start(start_web):
 
 async def claim(web, token, instance=1, wait=0, types=("echo",), queues=None):
     """By the batch protocol. Returns the attempts."""
-    ask = {"protocol": 2, "worker": "w", "instance": instance, "number": 0, "budget": 10}
+    ask = {"protocol": VERSION, "worker": "w", "instance": instance, "number": 0, "budget": 10}
     ask |= {"costs": dict.fromkeys(types, 1), "queues": queues, "wait": wait}
     return [job[:2] for job in (await web.post("/worker/claims", ask, token=token)).json]
 
@@ -101,7 +102,7 @@ async def test_a_limited_worker_is_handed_nothing_else(start):
 
 
 @pytest.mark.parametrize("shared", ["neither", "owner", "other"])
-async def test_a_worker_cannot_touch_the_job_of_another_even_knowing_its_ids(start, shared):
+async def test_a_worker_cannot_touch_the_job_of_another_even_knowing_its_ids(start, sql, shared):
     async with start() as web:
         named = {name: await create(web, name, "worker") for name in ("owner", "other")}
         owner, other = (WORKER_TOKEN if name == shared else named[name] for name in named)
@@ -110,17 +111,20 @@ async def test_a_worker_cannot_touch_the_job_of_another_even_knowing_its_ids(sta
         path = f"/worker/{attempt[0]}-{attempt[1]:016x}"
 
         async def as_other(route, **body):
-            answer = await web.post(f"/worker/{route}", {"protocol": 2, **body}, token=other)
+            answer = await web.post(f"/worker/{route}", {"protocol": VERSION, **body}, token=other)
             assert answer.status == 200, answer.text
             return answer.json
 
-        for end in ("result", "fail", "progress", "uploads/out/finish"):
-            assert (await web.post(f"{path}/{end}", {}, token=other)).status == 403
+        for end in ("result", "fail", "snooze", "progress", "uploads/out/finish"):
+            body = {"delay": 1} if end == "snooze" else {}
+            assert (await web.post(f"{path}/{end}", body, token=other)).status == 403
         for call in (web.get, web.put):
             assert (await call(f"{path}/files/source", token=other)).status == 403
         assert (await as_other("reports", reports=[[*attempt, "done"]]))["superseded"] == [attempt]
         assert not (await as_other("start", attempt=attempt, alone=True, once=True))["held"]
         await as_other("progress", updates=[[attempt, {"message": "mine"}]])
+        await as_other("output", pieces=[[*attempt, 1, "mine", 0, False]])
+        assert not await sql.fetchval("SELECT count(*) FROM towline.printed")
         holdings = {"attempts": [attempt], "open_claims": [], "next_claim": 5}
         beat = {"worker": "w", "instance": 8, "holdings": holdings, "predecessors": [7]}
         assert (await as_other("heartbeat", **beat))["stop"] == [attempt]
@@ -133,7 +137,7 @@ async def test_a_worker_cannot_touch_the_job_of_another_even_knowing_its_ids(sta
         job = await web.client.get(attempt[0])
         assert (job.status, job.progress, job.history) == ("running", None, [])
         assert not parked.done()
-        await web.post("/worker/dismiss", {"protocol": 2, "instance": 7}, token=owner)
+        await web.post("/worker/dismiss", {"protocol": VERSION, "instance": 7}, token=owner)
         assert await asyncio.wait_for(parked, 10) == []
         assert (await web.get(f"{path}/files/source", token=owner)).body == b"x"
         assert (await web.post(f"{path}/result", {}, token=owner)).status == 200
