@@ -16,6 +16,7 @@ from app.web.alerts import Alerter
 from app.web.claims import Claims
 from app.web.hints import POLL_EVERY_S, Hints
 from app.web.hub import Hub
+from app.web.maintenance import Maintenance
 from app.web.outcomes import Outcomes
 from app.web.retention import Retention
 from app.web.schedules import Schedules
@@ -37,11 +38,13 @@ class Chores:
         schedules: Schedules,
         alerter: Alerter,
         hints: Hints,
+        maintenance: Maintenance,
         lease_s: float,
     ) -> None:
         self._db, self._claims, self._outcomes, self._hints = db, claims, outcomes, hints
         self._retention, self._hub, self._lease_s = retention, hub, lease_s
         self._schedules, self._alerter = schedules, alerter
+        self._maintenance = maintenance
         self._scheduled = asyncio.Event()
         self._listening_since = self._looked_at = time.monotonic()
         self._candidate, self._leading = secrets.randbits(63), asyncio.Event()
@@ -50,19 +53,22 @@ class Chores:
 
     def loops(self) -> dict[str, Coroutine[Any, Any, None]]:
         """Every web promotes and ticks, so that jobs are on time even with no leader."""
+        while_up = self._maintenance.while_up
         return {
             "elect": self._repeat(self.elect),
             "promote": self._repeat(self.promote, self._scheduled),
-            "schedules": self._repeat(self._schedules.tick),
+            "schedules": self._repeat(while_up(self._schedules.tick)),
             "claimers": self._repeat(self.record_claimers),
             "vacuum": self._repeat(Vacuum(self._db, self._claims, self._lease_s).vacuum),
             "release": self._repeat(self.release_stale, leader_only=True),
-            "alerts": self._repeat(self.check_alerts, leader_only=True),
-            "tidy": self._repeat(self.tidy, leader_only=True),
-            "prune": self._repeat(self._retention.prune_jobs, leader_only=True),
-            "sweep": self._repeat(self._retention.sweep_files, leader_only=True),
-            "vanished": self._repeat(self._hub.cancel_for_vanished_apps, leader_only=True),
-            "posts": self._repeat(self._hub.forget_old_posts, leader_only=True),
+            "alerts": self._repeat(while_up(self.check_alerts), leader_only=True),
+            "tidy": self._repeat(while_up(self.tidy), leader_only=True),
+            "prune": self._repeat(while_up(self._retention.prune_jobs), leader_only=True),
+            "sweep": self._repeat(while_up(self._retention.sweep_files), leader_only=True),
+            "vanished": self._repeat(
+                while_up(self._hub.cancel_for_vanished_apps), leader_only=True
+            ),
+            "posts": self._repeat(while_up(self._hub.forget_old_posts), leader_only=True),
         }
 
     async def elect(self) -> float:

@@ -12,7 +12,9 @@ from app.queue import attempts
 from app.queue.attempts import Claim, Turns
 from app.queue.database import Database
 from app.queue.enqueue import JobRow
+from app.queue.maintenance import claim_trials
 from app.web.hints import POLL_EVERY_S, Hints
+from app.web.maintenance import Maintenance
 
 FORGET_LINE_S = 3600
 LONGEST_TIMED_WINDOW_S = 60  # For a rate with a longer one, the poll is soon enough.
@@ -65,8 +67,15 @@ class Parked:
 
 
 class Claims:
-    def __init__(self, db: Database, registry: Registry, hints: Hints, max_bytes: int) -> None:
-        self._db, self._hints = db, hints
+    def __init__(
+        self,
+        db: Database,
+        registry: Registry,
+        hints: Hints,
+        maintenance: Maintenance,
+        max_bytes: int,
+    ) -> None:
+        self._db, self._hints, self._maintenance = db, hints, maintenance
         self._watched = set(filter(registry.is_watched, registry))
         rates = {name: rate for name, one in registry.items() if (rate := one.options.rate)}
         windows = {name: jobs_and_window(rate)[1] for name, rate in rates.items()}
@@ -95,7 +104,9 @@ class Claims:
         try:
             while True:
                 hints = line.hints
-                if jobs := await attempts.claim(self._db, claim, line.turns, self._max_bytes):
+                is_up = self._maintenance.is_surely_up or not await self._maintenance.current()
+                look = attempts.claim if is_up else claim_trials
+                if jobs := await look(self._db, claim, line.turns, self._max_bytes):
                     self.jobs_claimed += len(jobs)
                     line.wake_one()  # There may be more.
                     if self._windows:
@@ -129,6 +140,8 @@ class Claims:
     def reserve(self, job: JobRow) -> Parked | None:
         """Takes out a parked claim that has nothing ahead of this job. The caller must wake it."""
         if job.delay_s or job.run_at or job.files or job.link or job.type in self._watched:
+            return None
+        if not self._maintenance.is_surely_up:
             return None
         for line in self._lines.values():
             if (

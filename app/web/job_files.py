@@ -105,7 +105,7 @@ class FileChecks:
                     inputs[role] = self._input(f"{where}files.{role}", found)
                 # A repeat is answered as one, even if the first job's file has since gone.
                 elif not (row.key and await key_is_taken(self._db, row)):
-                    raise invalid(f"{where}files.{role} {_missing(given)}")
+                    raise invalid(f"{where}files.{role} {not_found(given)}")
             holder.files = msgspec.json.encode(JobFiles(inputs, save_to)).decode()
 
     def _input(self, field: str, found: Input) -> Input:
@@ -143,7 +143,7 @@ class FileChecks:
         return found
 
 
-def _missing(given: str | StoreKey) -> str:
+def not_found(given: str | StoreKey) -> str:
     if isinstance(given, StoreKey):
         return "names a key that is not in the store; put the file there first"
     return (

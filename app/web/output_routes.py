@@ -12,6 +12,8 @@ from app.jobs.registry import Registry
 from app.protocol import OutputRequest, Wait
 from app.queue import output
 from app.queue.database import Database
+from app.web import fence
+from app.web.bearers import BEARER
 from app.web.control import no_such_job
 from app.web.gate import Route, Traffic
 from app.web.http import Shape, answer, read_text
@@ -40,15 +42,23 @@ class OutputRoutes:
     def routes(self) -> list[Route]:
         return [
             Route("POST", "/worker/output", self.add, ("WORKER_TOKEN",)),
-            Route("GET", "/v1/jobs/{id}/output", self.follow, ("API_TOKEN", "ADMIN_TOKEN")),
+            Route(
+                "GET",
+                "/v1/jobs/{id}/output",
+                self.follow,
+                ("API_TOKEN", "ADMIN_TOKEN"),
+                keeps_limits=True,
+            ),
         ]
 
     async def add(self, request: web.Request) -> web.Response:
-        await output.add(self.db, _POSTED.of_json(await read_text(request)).pieces)
+        pieces = _POSTED.of_json(await read_text(request)).pieces
+        await output.add(self.db, [one for one in pieces if request[BEARER].owns(one.token)])
         return answer({"ok": True})
 
     async def follow(self, request: web.Request) -> web.Response:
         job_id, query = job_id_of(request), _QUERY.of_query(request)
+        await fence.check_job(self.db, request[BEARER], job_id)
         job_type = self.registry.get(await output.type_of(self.db, job_id) or "")
         enabled = bool(job_type and job_type.options.report_output)
         deadline = time.monotonic() + min(query.wait, MAX_WAIT_S)

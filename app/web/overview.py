@@ -6,12 +6,16 @@ from app.jobs.registry import Registry
 from app.queue import alerts, job_types, jobs, pauses, schedules, upkeep, workers
 from app.queue.database import Database
 from app.web.hub import Hub
+from app.web.maintenance import Maintenance
 from app.web.waiting import Situation
 from app.wire import LARAVEL_JOB, Alert, JobSummary, Pause, ScheduleInfo, Stats, WorkerInfo
 
 
 class Overview:
-    def __init__(self, db: Database, registry: Registry, hub: Hub, lease_s: float) -> None:
+    def __init__(
+        self, db: Database, registry: Registry, hub: Hub, maintenance: Maintenance, lease_s: float
+    ) -> None:
+        self._maintenance = maintenance
         self._db, self._registry, self._hub = db, registry, hub
         self._fingerprints = {name: job_type.fingerprint for name, job_type in registry.items()}
         self._limited = {n for n, one in registry.items() if one.options.limit or one.options.rate}
@@ -54,3 +58,4 @@ class Overview:
         )
         for job in queued:
             job.waiting_for = situation.why(job)
+        await self._maintenance.say_why_waiting(queued)

@@ -17,7 +17,9 @@ from app.queue.embedded import embedded_postgres
 from app.settings import EMBEDDED, WebSettings
 from app.storage import open_store
 from app.tasks import background
+from app.web.admin_routes import AdminRoutes
 from app.web.alerts import Alerter
+from app.web.bearers import Bearers
 from app.web.chores import Chores
 from app.web.claims import Claims
 from app.web.control import Control
@@ -36,6 +38,8 @@ from app.web.job_files import FileChecks
 from app.web.jobs.handlers import Handlers
 from app.web.jobs.runner import WebJobs
 from app.web.jobs.setup import pools_for, publish_types
+from app.web.maintenance import Maintenance
+from app.web.openapi import openapi_route
 from app.web.outcomes import Outcomes
 from app.web.output_routes import OutputRoutes
 from app.web.overview import Overview
@@ -69,21 +73,25 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
         limits, lease_s = settings.limits, settings.lease_seconds
         cluster = await upkeep.cluster_id(db)
         hints = Hints(db)
-        claims = Claims(db, registry, hints, max_bytes=limits.payload_bytes)
+        bearers, maintenance = Bearers(db, settings, hints), Maintenance(db, hints)
+        claims = Claims(db, registry, hints, maintenance, max_bytes=limits.payload_bytes)
         hub, traffic = Hub(db, settings, hints), Traffic()
         if hub.per_app:  # The end of one job makes room for another.
             hints.on("ended", lambda _: claims.wake(LARAVEL_JOB))
         outcomes = Outcomes(db, store, registry, hub, hints, lease_s)
         heartbeats = Heartbeats(db, registry, outcomes, hints, lease_s)
         endings = Endings(db, hints)
-        intake, overview = Intake(db, claims, hints), Overview(db, registry, hub, lease_s)
+        intake = Intake(db, claims, hints)
+        overview = Overview(db, registry, hub, maintenance, lease_s)
         control = Control(db, registry, hints)
         checks = FileChecks(db, store, settings.storage_prefixes, limits)
         uploads = Uploads(db, store, limits)
         hooks = HookRoutes(registry, limits, intake, Gate(settings).check_https)
         schedules = Schedules(db, registry, limits, hints)
         retention, alerter = Retention(db, store, settings), Alerter(db, registry, overview, hints)
-        chores = Chores(db, claims, outcomes, retention, hub, schedules, alerter, hints, lease_s)
+        chores = Chores(
+            db, claims, outcomes, retention, hub, schedules, alerter, hints, maintenance, lease_s
+        )
         handlers = Handlers(db, registry, limits, store, uploads, checks, hints)
         pools = pools_for(registry, settings, handlers, hooks.signing_keys)
         web_jobs = WebJobs(db, registry, claims, outcomes, heartbeats, lease_s, pools)
@@ -94,7 +102,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
         )
         routes = [
             *ProducerRoutes(
-                db, registry, limits, checks, intake, endings, overview, control
+                db, registry, limits, checks, intake, endings, overview, maintenance, control
             ).routes(),
             *for_workers.routes(),
             *SingleJobRoutes(db, registry, limits, outcomes, for_workers.take).routes(),
@@ -103,8 +111,10 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             *HubRoute(db, settings, hints).routes(),
             *EnvRoutes(db, hub, hints, traffic).routes(),
             *OutputRoutes(db, registry, traffic).routes(),
+            *AdminRoutes(db, hints).routes(),
             *_health_routes(db),
         ]
+        routes.append(openapi_route(routes))
 
         async def finish_requests() -> None:
             web_jobs.stop_claiming()
@@ -115,11 +125,13 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
                 traffic.finish(FINISH_REQUESTS_S), web_jobs.finish(FINISH_REQUESTS_S)
             )
 
-        application = build_application(settings, routes, traffic)
+        application = build_application(settings, routes, traffic, bearers, maintenance)
         async with (
             background(
                 listen=hints.listen_forever(settings.database_listen_url or url),
                 notify=hints.notify_forever(),
+                tokens=bearers.follow_forever(),
+                maintenance=maintenance.follow_forever(),
                 poll=claims.poll_forever(),
                 endings=endings.watch_forever(),
                 **chores.loops(),
@@ -201,9 +213,9 @@ def _tls_context(settings: WebSettings) -> ssl.SSLContext | None:
 
 def _warn_of_closed_doors(settings: WebSettings) -> None:
     if not settings.api_token:
-        log.warning("API_TOKEN is not set, so nobody can post a job")
+        log.warning("API_TOKEN is not set, so only a named token can post a job")
     if not settings.worker_token:
-        log.warning("WORKER_TOKEN is not set, so no worker can claim a job")
+        log.warning("WORKER_TOKEN is not set, so only a named token can claim a job")
     if settings.require_https and not (settings.tls_cert or settings.trusted_proxies):
         log.warning(
             "HTTPS is required, so every request will get 426; "
