@@ -59,3 +59,12 @@ async def test_what_follows_from_a_trial_waits(start_web, office, crm):
         assert job.status == "done" and crm.received == []
         await web.post("/v1/up", **ADMIN)
         await until(lambda: crm.received)
+
+
+async def test_a_hooks_job_is_not_handed_to_a_claim_that_was_parked(start_web, office, sql):
+    settings = office(TOML.replace('forward = "crm"', 'job = "echo"'), admin_token="admin")
+    async with start_web(**settings) as web:
+        parked = await web.park(sql, types=["echo"], wait=1)
+        await web.post("/v1/down", **ADMIN)
+        assert (await web.post("/hooks/shop", {}, token=settings["test_crm_secret"])).status == 200
+        assert await parked is None

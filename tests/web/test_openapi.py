@@ -82,3 +82,15 @@ async def test_the_web_does_as_the_document_says(start_web, monkeypatch, tmp_pat
             if process.returncode is None:
                 process.kill()
     assert process.returncode == 0, output
+
+
+async def test_a_whole_number_may_be_written_with_a_fraction_but_not_as_text(start_web):
+    async with start_web() as web:
+        body = b'{"type": "echo", "priority": 7.0, "payload": [1.0, 1e400], "max_attempts": %s}'
+        for refused in (b'"2"', b"2.5"):
+            assert "max_attempts must be" in (await web.post("/v1/jobs", body % refused)).message
+        assert (await web.post("/v1/jobs", body % b"2e0")).status == 202
+        shown = (await web.get("/v1/jobs/1")).text
+        assert '"priority":7,' in shown and '"payload":[1.0, 1e400]' in shown
+        assert "status must be" in (await web.get("/v1/jobs?status=null")).message
+        assert (await web.get("/v1/jobs/batch")).status == 405
