@@ -25,6 +25,9 @@ COMMANDS = {
     "resume": "overview",
     "migrate": "migrate",
     "env": "env",
+    "down": "maintenance",
+    "up": "maintenance",
+    "token": "token",
 }
 
 

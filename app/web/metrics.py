@@ -38,7 +38,7 @@ class MetricsRoute:
         self._fresh_until = 0.0
 
     def routes(self) -> list[Route]:
-        return [Route("GET", "/metrics", self.scrape, ("ADMIN_TOKEN",))]
+        return [Route("GET", "/metrics", self.scrape, ("ADMIN_TOKEN", "READ_TOKEN"))]
 
     async def scrape(self, request: web.Request) -> web.Response:
         async with self._one_at_a_time:

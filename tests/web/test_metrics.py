@@ -25,10 +25,12 @@ def samples(text):
     }
 
 
-async def test_it_needs_the_admin_token(start_web):
+async def test_it_needs_the_admins_token_or_a_readers(start_web):
     async with start_web(admin_token=ADMIN) as web:
         assert (await web.get("/metrics", token="")).status == 401
         assert (await web.get("/metrics")).status == 403
+        made = await web.post("/v1/tokens", {"name": "prometheus", "kind": "reader"}, token=ADMIN)
+        assert (await web.get("/metrics", token=made.json["token"])).status == 200
 
 
 async def test_every_web_gives_the_same_true_figures(start_web, sql):
