@@ -235,6 +235,7 @@ class Settings:
     app_jobs: tuple[Path, ...] = _setting(_list_of(_path), default_factory=_jobs_toml_if_present)
     state_dir: Path = _setting(_path, default_factory=_user_state_dir)
     require_https: bool = _setting(_boolean, default=True)
+    log_format: str = _setting(_one_of("text", "json"), shared=True, default="text")
     queue_worker_allowed_root: Path | None = _setting(_path, default=None)
 
     @classmethod
@@ -369,6 +370,7 @@ class WorkerSettings(Settings):
 class CommandSettings(Settings):
     towline_url: str | None = _setting(_http_url(_WEB_ADDRESS), default=None)
     towline_token: str | None = _setting(_token, default=None)
+    towline_secret: str | None = _setting(_token, default=None)
 
 
 _FIELDS = (*dataclasses.fields(WebSettings), *dataclasses.fields(WorkerSettings))

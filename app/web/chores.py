@@ -9,13 +9,14 @@ from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from app.protocol import Report
-from app.queue import job_types, losses, upkeep, workers
+from app.queue import job_types, losses, receipts, upkeep, workers
 from app.queue.database import DATABASE_ERRORS, Database
 from app.tasks import wait_for
 from app.web.alerts import Alerter
 from app.web.claims import Claims
 from app.web.hints import POLL_EVERY_S, Hints
 from app.web.hub import Hub
+from app.web.maintenance import Maintenance
 from app.web.outcomes import Outcomes
 from app.web.retention import Retention
 from app.web.schedules import Schedules
@@ -24,6 +25,7 @@ from app.web.vacuum import Vacuum
 
 log = logging.getLogger("towline.web")
 BATCH_JOBS = 5000
+BATCH_RECEIPTS = 50_000
 SHORTEST_PAUSE_S = 0.01
 
 
@@ -38,11 +40,13 @@ class Chores:
         schedules: Schedules,
         alerter: Alerter,
         hints: Hints,
+        maintenance: Maintenance,
         lease_s: float,
     ) -> None:
         self._db, self._claims, self._outcomes, self._hints = db, claims, outcomes, hints
         self._retention, self._hub, self._lease_s = retention, hub, lease_s
         self._schedules, self._alerter = schedules, alerter
+        self._maintenance = maintenance
         self._scheduled = asyncio.Event()
         self._listening_since = self._looked_at = time.monotonic()
         self._candidate, self._leading = secrets.randbits(63), asyncio.Event()
@@ -51,20 +55,24 @@ class Chores:
 
     def loops(self) -> dict[str, Coroutine[Any, Any, None]]:
         """Every web promotes and ticks, so that jobs are on time even with no leader."""
+        while_up = self._maintenance.while_up
         return {
             "elect": self._repeat(self.elect),
             "promote": self._repeat(self.promote, self._scheduled),
-            "schedules": self._repeat(self._schedules.tick),
+            "schedules": self._repeat(while_up(self._schedules.tick)),
             "claimers": self._repeat(self.record_claimers),
             "vacuum": self._repeat(Vacuum(self._db, self._claims, self._lease_s).vacuum),
             "release": self._repeat(self.release_stale, leader_only=True),
-            "alerts": self._repeat(self.check_alerts, leader_only=True),
-            "tidy": self._repeat(self.tidy, leader_only=True),
-            "summarise": self._repeat(Summariser(self._db).summarise, leader_only=True),
-            "prune": self._repeat(self._retention.prune_jobs, leader_only=True),
-            "sweep": self._repeat(self._retention.sweep_files, leader_only=True),
-            "vanished": self._repeat(self._hub.cancel_for_vanished_apps, leader_only=True),
-            "posts": self._repeat(self._hub.forget_old_posts, leader_only=True),
+            "summarise": self._repeat(while_up(Summariser(self._db).summarise), leader_only=True),
+            "alerts": self._repeat(while_up(self.check_alerts), leader_only=True),
+            "tidy": self._repeat(while_up(self.tidy), leader_only=True),
+            "receipts": self._repeat(while_up(self.forget_receipts), leader_only=True),
+            "prune": self._repeat(while_up(self._retention.prune_jobs), leader_only=True),
+            "sweep": self._repeat(while_up(self._retention.sweep_files), leader_only=True),
+            "vanished": self._repeat(
+                while_up(self._hub.cancel_for_vanished_apps), leader_only=True
+            ),
+            "posts": self._repeat(while_up(self._hub.forget_old_posts), leader_only=True),
         }
 
     async def elect(self) -> float:
@@ -132,6 +140,9 @@ class Chores:
         await upkeep.forget_old_stops(self._db)
         await job_types.forget_old_starts(self._db)
         return 30
+
+    async def forget_receipts(self) -> float:
+        return 0 if await receipts.forget_old(self._db, BATCH_RECEIPTS) == BATCH_RECEIPTS else 60
 
     async def _repeat(
         self,

@@ -67,6 +67,7 @@ async def test_postgres_crashes_and_comes_back_by_itself(
         server = psutil.Process(postmaster)
         for process in (*[server.parent()] * supervisor_too, server, *server.children()):
             process.kill()
+        client.retry_for = 0
         with pytest.raises(Refused, match="503"):
             await client.enqueue("noop")
 
@@ -139,7 +140,7 @@ async def test_a_keyed_post_whose_answer_is_lost_makes_one_job(start_web):
     async with (
         start_web() as web,
         relay(web.url, lose_the_first) as url,
-        Client(url, API_TOKEN) as client,
+        Client(url, API_TOKEN, retry_for=0) as client,
     ):
         with pytest.raises(Refused, match="502"):
             await client.enqueue("noop", key="a")
