@@ -298,7 +298,7 @@ CREATE TABLE towline.hub_apps (
     PRIMARY KEY (host, path)
 );
 
--- The job types of the web that started last, for what SQL does by itself.
+-- The job types of the web that leads, for what SQL does by itself.
 CREATE TABLE towline.job_types (
     name text COLLATE "C" PRIMARY KEY,
     timeout_s double precision NOT NULL,
@@ -327,8 +327,9 @@ CREATE TABLE towline.links (
     parent_id bigint,
     chain_id bigint, -- The first job of its chain, if it is a later one.
     step integer NOT NULL,
+    last_step integer NOT NULL,
     notify text,
-    steps jsonb -- Those still to come.
+    steps jsonb -- Those still to come. They move on to the next job.
 );
 CREATE INDEX links_parent ON towline.links (parent_id, job_id) WHERE parent_id IS NOT NULL;
 CREATE INDEX links_chain ON towline.links (chain_id, job_id) WHERE chain_id IS NOT NULL;
@@ -444,7 +445,8 @@ BEGIN
     IF links IS NOT NULL THEN
         WITH linked AS (
             INSERT INTO towline.links
-            SELECT ids[i], l.parent_id, l.chain_id, coalesce(l.step, 1), l.notify, l.steps
+            SELECT ids[i], l.parent_id, l.chain_id, coalesce(l.step, 1),
+                   coalesce(l.step, 1) + coalesce(jsonb_array_length(l.steps), 0), l.notify, l.steps
             FROM unnest(fresh) i, jsonb_populate_record(NULL::towline.links, links[i]::jsonb) l
             WHERE links[i] IS NOT NULL
             RETURNING job_id, steps
@@ -663,6 +665,23 @@ BEGIN
     WHERE t.rate_jobs IS NOT NULL AND u.jobs > 0;
 END $$;
 
+-- Jobs that were claimed at a time went back without starting, so they use up none of the rate.
+CREATE FUNCTION towline.uncount_starts(their_type text, claimed_at timestamptz, jobs bigint)
+RETURNS void LANGUAGE plpgsql AS $$
+DECLARE
+    counted_at timestamptz;
+BEGIN
+    PERFORM pg_advisory_xact_lock(hashtext('towline.room'), hashtext(their_type));
+    SELECT at INTO counted_at FROM towline.starts
+    WHERE type = their_type AND at >= claimed_at AND count_after - count_before >= jobs
+      AND at < claimed_at + interval '1 second'
+    ORDER BY at LIMIT 1;
+    UPDATE towline.starts
+    SET count_after = count_after - jobs,
+        count_before = count_before - CASE WHEN at > counted_at THEN jobs ELSE 0 END
+    WHERE type = their_type AND at >= counted_at;
+END $$;
+
 CREATE TYPE towline.claimed AS (
     job_id bigint, type text, attempt integer, timeout_s double precision, queue text,
     group_name text, payload text, files text, alone boolean, priority smallint, seat bigint
@@ -877,13 +896,15 @@ DECLARE
     again_ids bigint[];
     again_spent integer[];
     followed bigint[];
+    failed_again bigint[]; -- Their failure has been followed up already.
+    refunded towline.starts[];
     watched_types text[];
 BEGIN
     -- width_bucket is a binary search: it finds a row's position in the arrays without a join.
     WITH ended AS (
         DELETE FROM towline.running
         WHERE job_id = ANY (job_ids) AND token = tokens[width_bucket(job_id, job_ids)]
-        RETURNING job_id, token, started_at, attempt, worker, watched,
+        RETURNING job_id, token, started_at, attempt, worker, watched, given_up,
                   width_bucket(job_id, job_ids) AS i
     ), finish AS (
         INSERT INTO towline.finished
@@ -903,10 +924,13 @@ BEGIN
         SELECT job_id, now() + make_interval(secs => retry_delays_s[i]), spent
         FROM again WHERE retry_delays_s[i] > 0
     )
-    SELECT e.*, a.* INTO hit, followed, watched_types, again_ids, again_spent
+    SELECT e.*, a.* INTO hit, followed, watched_types, failed_again, refunded, again_ids, again_spent
     FROM (SELECT coalesce(array_agg(i), '{}'),
                  array_agg(job_id) FILTER (WHERE watched IS NOT NULL AND retry_delays_s[i] IS NULL),
-                 array_agg(watched) FILTER (WHERE watched IS NOT NULL)
+                 array_agg(watched) FILTER (WHERE watched IS NOT NULL),
+                 array_agg(job_id) FILTER (WHERE given_up AND outcomes[i] = 'failed'),
+                 array_agg((watched, started_at, 0, 0)::towline.starts)
+                     FILTER (WHERE watched IS NOT NULL AND outcomes[i] = 'returned')
           FROM ended) e,
          (SELECT array_agg(job_id), array_agg(spent) FROM again WHERE retry_delays_s[i] = 0) a;
 
@@ -928,7 +952,12 @@ BEGIN
               AND (notify IS NOT NULL OR steps IS NOT NULL));
     END IF;
     IF cardinality(followed) > 0 THEN
-        ready_types := ready_types || towline.follow(followed);
+        ready_types := ready_types || towline.follow(
+            ARRAY(SELECT unnest(followed) EXCEPT SELECT unnest(failed_again)));
+    END IF;
+    IF refunded IS NOT NULL THEN
+        PERFORM towline.uncount_starts(type, at, count(*)) FROM unnest(refunded)
+        GROUP BY type, at ORDER BY type;
     END IF;
     IF 'snoozed' = ANY (outcomes) THEN -- A job may snooze for ever, so only the last few are kept.
         DELETE FROM towline.past_attempts WHERE ctid = ANY (ARRAY(
@@ -1019,7 +1048,9 @@ BEGIN
             INSERT INTO towline.finished
             VALUES (live.job_id, NULL, live.started_at, now(), live.attempt, 'failed', live.worker,
                     NULL, verdict);
-            ready_types := ready_types || towline.follow(ARRAY[live.job_id]);
+            IF live.given_up IS NOT TRUE THEN
+                ready_types := ready_types || towline.follow(ARRAY[live.job_id]);
+            END IF;
         ELSIF full_disks > 0 THEN
             INSERT INTO towline.scheduled VALUES (
                 live.job_id, now() + make_interval(secs => disk_pause_s * 2 ^ (full_disks - 1)),
@@ -1290,9 +1321,8 @@ BEGIN
                coalesce(s.files::json -> 'inputs', '{}') AS inputs,
                coalesce(s.files::json -> 'save_to', '{}') AS save_to,
                l.notify, l.parent_id AS parent,
-               CASE WHEN l.steps IS NOT NULL OR l.chain_id IS NOT NULL THEN json_build_object(
-                   'id', coalesce(l.chain_id, s.id), 'step', l.step,
-                   'steps', l.step + coalesce(jsonb_array_length(l.steps), 0),
+               CASE WHEN l.last_step > 1 THEN json_build_object(
+                   'id', coalesce(l.chain_id, s.id), 'step', l.step, 'steps', l.last_step,
                    'latest', towline.latest_step(s.id)) END AS chain) shown;
 END $$;
 
@@ -1335,13 +1365,21 @@ AS $$
 DECLARE
     next record;
 BEGIN
+    -- Each is copied into one array, and that cannot hold over 1 GB.
+    IF cardinality(job_ids) > 1 AND 64000000 < (
+        SELECT sum(octet_length(payload)::bigint + coalesce(octet_length(meta), 0) + coalesce(
+            (SELECT octet_length(result) FROM towline.finished WHERE job_id = id), 0))
+        FROM towline.jobs WHERE id = ANY (job_ids)
+    ) THEN
+        RETURN ARRAY(SELECT DISTINCT unnest(towline.follow(ARRAY[id])) FROM unnest(job_ids) id);
+    END IF;
     WITH ended AS MATERIALIZED (
         SELECT j.*, f.status, l.chain_id, l.step, l.notify, l.steps,
                CASE WHEN f.status = 'done' THEN l.steps -> 0 END AS next_step, (
                    SELECT t FROM towline.job_types t
                    WHERE t.name = j.type || ':on_' || f.status AND t.internal AND t.defined
                ) AS decision
-        FROM (SELECT DISTINCT unnest(job_ids) AS id) u
+        FROM unnest(job_ids) u (id)
         CROSS JOIN LATERAL (SELECT id, type, queue, priority, group_name, name
                             FROM towline.jobs WHERE id = u.id LIMIT 1) j
         CROSS JOIN LATERAL (SELECT status FROM towline.finished WHERE job_id = u.id LIMIT 1) f
@@ -1351,6 +1389,9 @@ BEGIN
             SELECT id FROM ended
             WHERE (decision).name IS NOT NULL OR next_step IS NOT NULL OR notify IS NOT NULL
         )) ON job_id = id
+    ), moved_on AS (
+        UPDATE towline.links SET steps = NULL
+        WHERE job_id = ANY (ARRAY(SELECT id FROM ended WHERE next_step IS NOT NULL))
     ), following AS (
         SELECT (decision).name AS type, queue, priority, (decision).max_attempts,
                (decision).timeout_s, group_name, name, NULL AS meta,
@@ -1589,10 +1630,10 @@ BEGIN
     PERFORM towline.refuse(format('files.%s is missing; give the key of a file in the store', role))
     FROM unnest(known.inputs) role WHERE files -> role IS NULL;
     IF files IS NOT NULL OR save_to IS NOT NULL THEN
-        SELECT json_build_object('save_to', coalesce(save_to, '{}'), 'inputs', coalesce(
+        SELECT json_build_object('save_to', coalesce(save_to::jsonb, '{}'), 'inputs', coalesce(
             json_object_agg(f.key, json_build_object(
                 'name', substring(f.value FROM '[^/]*$'), 'key', f.value)), '{}'))
-        INTO job_files FROM json_each_text(files) f;
+        INTO job_files FROM jsonb_each_text(files::jsonb) f;
     END IF;
 
     SELECT ids[1] INTO id FROM towline.store_jobs(

@@ -78,7 +78,7 @@ class Runner:
         except BaseException as error:
             ours = asyncio.current_task()
             if isinstance(error, asyncio.CancelledError) and ours and ours.cancelling():
-                return Report(job.job_id, job.token, "interrupted")
+                return Report(job.job_id, job.token, "failed", error="CancelledError")
             failure = Failure.of(error)
         report = failure_report(job, failure, with_output=job_type.options.report_output)
         # Unlike a plain failure, an interruption would leave a `once` job's outcome unknown.

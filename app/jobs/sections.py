@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from app.jobs.job_type import Backoff, Count, Flag, Options, Rate, Variable, least_retry_delay_s
+from app.jobs.job_type import Backoff, Count, Flag, Options, Rate, least_retry_delay_s
 from app.wire import MOST_ATTEMPTS, Delay, Name, NewStep, Priority, Timeout
 
 _Header = Annotated[str, Meta(pattern=r"\A[A-Za-z0-9!#$%&'*+.^_`|~-]+\Z")]
@@ -30,7 +30,7 @@ class Destination(Struct, forbid_unknown_fields=True, frozen=True):
         dict[_Header, str], Meta(description='a table such as { X-Source = "towline" }')
     ] = {}
     headers_env: Annotated[
-        dict[_Header, Variable],
+        dict[_Header, _SecretName],
         Meta(description='a table of variable names, such as { Authorization = "CRM_AUTH" }'),
     ] = {}
     timeout: Timeout = 30
@@ -45,11 +45,17 @@ class Destination(Struct, forbid_unknown_fields=True, frozen=True):
     def __post_init__(self) -> None:
         if (self.url is None) == (self.url_env is None):
             raise ValueError("give it a url, or a url_env that names a variable; one of them")
+        self.options()
 
     def options(self) -> Options:
         """Those of its deliveries, which get enough attempts to last for `retry_for`."""
         attempts, waited_s = 1, 0.0
-        while waited_s < self.retry_for and attempts < MOST_ATTEMPTS:
+        while waited_s < self.retry_for:
+            if attempts == MOST_ATTEMPTS:
+                raise ValueError(
+                    f"with this backoff, retry_for would take over {MOST_ATTEMPTS:,} tries; "
+                    "give it longer waits, or a shorter retry_for"
+                )
             waited_s += least_retry_delay_s(self.backoff, attempts)
             attempts += 1
         return Options(

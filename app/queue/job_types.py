@@ -23,27 +23,34 @@ class TypeRow(msgspec.Struct):
 
 
 async def publish(
-    db: Database, types: Sequence[TypeRow], limits: Limits, prefixes: Sequence[str]
+    db: Database, types: Sequence[TypeRow], limits: Limits, prefixes: Sequence[str], *, leads: bool
 ) -> None:
-    """A type that has gone keeps its row, since jobs may still name it."""
-    columns = TypeRow.__struct_fields__
+    """A web that does not lead only adds. A type that has gone keeps its row, for its jobs."""
+    columns, watched = TypeRow.__struct_fields__, [one.name for one in types if one.watched]
     async with db.transactions.acquire() as connection, connection.transaction():
-        await connection.execute(  # First, so that webs that start together take turns.
-            "UPDATE towline.cluster SET max_payload_bytes = $1, max_json_depth = $2, "
-            "storage_prefixes = $3",
-            limits.payload_bytes,
-            limits.json_depth,
-            prefixes,
-        )
-        await connection.execute("UPDATE towline.job_types SET defined = false WHERE defined")
+        await connection.execute("LOCK towline.job_types IN EXCLUSIVE MODE")
+        if leads:
+            await connection.execute(
+                "UPDATE towline.cluster "
+                "SET max_payload_bytes = $1, max_json_depth = $2, storage_prefixes = $3",
+                limits.payload_bytes,
+                limits.json_depth,
+                prefixes,
+            )
+            await connection.execute("UPDATE towline.job_types SET defined = false WHERE defined")
         await connection.execute(
             f"""
-            INSERT INTO towline.job_types
+            INSERT INTO towline.job_types AS t
             SELECT * FROM json_populate_recordset(NULL::towline.job_types, $1)
             ON CONFLICT (name) DO UPDATE
             SET ({", ".join(columns)}) = ({", ".join(f"excluded.{one}" for one in columns)})
+            WHERE NOT t.defined
             """,
             msgspec.json.encode(types).decode(),
+        )
+        await connection.execute(
+            "UPDATE towline.job_types SET watched = true WHERE name = ANY ($1) AND NOT watched",
+            watched,
         )
         # A limit or a decision that is new also holds for the jobs that are running now.
         await connection.execute(
@@ -54,7 +61,7 @@ async def publish(
                 ORDER BY job_id FOR UPDATE OF running) now
             WHERE r.job_id = now.job_id
             """,
-            [one.name for one in types if one.watched],
+            watched,
         )
 
 

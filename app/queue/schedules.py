@@ -16,20 +16,20 @@ class Timing(NamedTuple):
     next_at: datetime
 
 
-async def publish(db: Database, timings: Mapping[str, Timing]) -> None:
-    """One whose timing is unchanged keeps its next tick, which may have been missed."""
+async def publish(db: Database, timings: Mapping[str, Timing], *, leads: bool) -> None:
+    """A web that does not lead only adds. One that is unchanged keeps a tick that it missed."""
     async with db.transactions.acquire() as connection, connection.transaction():
         await connection.execute("LOCK towline.schedules IN EXCLUSIVE MODE")
         await connection.execute(
-            "DELETE FROM towline.schedules WHERE name <> ALL ($1)", list(timings)
+            "DELETE FROM towline.schedules WHERE name <> ALL ($1) AND $2", list(timings), leads
         )
         await connection.executemany(
             """
             INSERT INTO towline.schedules AS s VALUES ($1, $2, $3, $4)
             ON CONFLICT (name) DO UPDATE SET cron = $2, timezone = $3, next_at = $4
-            WHERE (s.cron, s.timezone) <> ($2, $3)
+            WHERE (s.cron, s.timezone) <> ($2, $3) AND $5
             """,
-            [(name, *timing) for name, timing in timings.items()],
+            [(name, *timing, leads) for name, timing in timings.items()],
         )
 
 

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from typing import Any
 
 from app.protocol import Report
@@ -42,11 +42,12 @@ class Chores:
         hints: Hints,
         maintenance: Maintenance,
         lease_s: float,
+        publish: Callable[[bool], Awaitable[None]],
     ) -> None:
         self._db, self._claims, self._outcomes, self._hints = db, claims, outcomes, hints
         self._retention, self._hub, self._lease_s = retention, hub, lease_s
         self._schedules, self._alerter = schedules, alerter
-        self._maintenance = maintenance
+        self._maintenance, self._publish = maintenance, publish
         self._scheduled = asyncio.Event()
         self._listening_since = self._looked_at = time.monotonic()
         self._candidate, self._leading = secrets.randbits(63), asyncio.Event()
@@ -75,21 +76,29 @@ class Chores:
             "posts": self._repeat(while_up(self._hub.forget_old_posts), leader_only=True),
         }
 
+    @contextlib.asynccontextmanager
+    async def taking_part(self) -> AsyncIterator[None]:
+        """SQL knows this web's types before its first request; another leads once it has gone."""
+        try:
+            await self.elect()
+            if not self._leading.is_set():
+                await self._publish(False)
+            yield
+        finally:
+            with contextlib.suppress(*DATABASE_ERRORS):
+                await upkeep.lead(self._db, self._candidate, 0)
+
     async def elect(self) -> float:
-        """Leading only saves work: two webs that both think they lead do no harm."""
+        """The leader's job files decide. Two webs that both think they lead do no harm."""
         term_s = self._lease_s / 4
         if not await upkeep.lead(self._db, self._candidate, term_s):
             self._leading.clear()
         elif not self._leading.is_set():
+            await self._publish(True)
             log.info("this web does the chores")
             self._leading.set()
         self._note_listening()
         return term_s / 3
-
-    async def step_down(self) -> None:
-        if self._leading.is_set():
-            with contextlib.suppress(*DATABASE_ERRORS):
-                await upkeep.lead(self._db, self._candidate, 0)
 
     def _note_listening(self) -> float:
         """For how long this process and its database could have heard a worker."""

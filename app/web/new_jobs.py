@@ -135,6 +135,10 @@ def job_of_section(
     """The job that a hook or a schedule makes, checked once. A hook's payload is None so far."""
     fields = {field: getattr(section, field) for field in MakesJobs.__struct_fields__}
     fields |= {"type": job_type, "name": name, "payload": payload}
+    if job_type in registry and registry[job_type].options.inputs:
+        raise StartupError(
+            f"{where}: {job_type} needs a file; name a web-side job, and have that queue it"
+        )
     try:
         job = Shape(PostedJob).of_json(json.encode(fields).decode())
         row = check_job(job, registry, limits, payload_is_known=payload is not None)

@@ -48,10 +48,10 @@ class Schedules:
             for name, one in self._defined.items()
         }
 
-    async def publish(self, now: datetime | None = None) -> None:
+    async def publish(self, now: datetime | None = None, *, leads: bool) -> None:
         now = now or await upkeep.now(self._db)
         timings = {name: _first_timing(name, one, now) for name, one in self._defined.items()}
-        await schedules.publish(self._db, timings)
+        await schedules.publish(self._db, timings, leads=leads)
 
     async def tick(self, now: datetime | None = None) -> float:
         """However many ticks were missed, they make one job, and the next is counted from now."""
@@ -62,7 +62,7 @@ class Schedules:
         for row in rows:
             name, due = row["name"], Timing(row["cron"], row["timezone"], row["next_at"])
             ours = self._defined.get(name)
-            if not ours or (ours.cron, ours.timezone) != due[:2]:  # A newer web has changed it.
+            if not ours or (ours.cron, ours.timezone) != due[:2]:  # The leader has another.
                 continue
             next_at = due.next_at
             if next_at <= now:

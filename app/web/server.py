@@ -91,14 +91,27 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
         hooks = HookRoutes(registry, limits, intake, Gate(settings).check_https)
         schedules = Schedules(db, registry, limits, hints)
         retention, alerter = Retention(db, store, settings), Alerter(db, registry, overview, hints)
+
+        async def publish(leads: bool) -> None:
+            await schedules.publish(leads=leads)
+            await publish_types(db, registry, settings, leads=leads)
+
         chores = Chores(
-            db, claims, outcomes, retention, hub, schedules, alerter, hints, maintenance, lease_s
+            db,
+            claims,
+            outcomes,
+            retention,
+            hub,
+            schedules,
+            alerter,
+            hints,
+            maintenance,
+            lease_s,
+            publish,
         )
         handlers = Handlers(db, registry, limits, store, uploads, checks, hints)
         pools = pools_for(registry, settings, handlers, hooks.signing_keys)
         web_jobs = WebJobs(db, registry, claims, outcomes, heartbeats, lease_s, pools)
-        await schedules.publish()
-        await publish_types(db, registry, settings)
         for_workers = WorkerRoutes(
             db, registry, limits, lease_s, claims, outcomes, heartbeats, hints, hub, cluster
         )
@@ -132,6 +145,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
 
         application = build_application(settings, routes, traffic, bearers, maintenance)
         async with (
+            chores.taking_part(),
             background(
                 listen=hints.listen_forever(settings.database_listen_url or url),
                 notify=hints.notify_forever(),
@@ -145,7 +159,6 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             _listening(application, settings, tls, finish_requests) as address,
         ):
             yield address
-        await chores.step_down()
 
 
 @contextlib.asynccontextmanager

@@ -59,6 +59,13 @@ async def do(ctx: WebContext, payload):
             file.write(f"{os.getpid()}\n")
     while "until" in payload and not Path(payload["until"]).exists():
         await asyncio.sleep(0.01)
+    if payload.get("group"):
+        with contextlib.suppress(ExceptionGroup):
+            async with asyncio.TaskGroup() as group:
+                group.create_task(ctx.read("nothing"))
+    for _ in range(payload.get("stubborn", 0)):
+        with contextlib.suppress(BaseException):
+            await asyncio.sleep(3)
     if payload.get("exit"):
         sys.exit(3)
     if payload.get("kill"):

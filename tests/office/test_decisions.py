@@ -79,6 +79,26 @@ async def test_a_decision_that_is_deployed_while_a_job_runs_follows_it(start_web
         assert (await child_of(web.client, job_id, "outside:on_done")).result == {"saw": 1}
 
 
+async def test_a_web_with_other_job_files_switches_nothing_off(start_web, office, sql):
+    toml = '[jobs.noop]\nlimit = 1\n[schedules.daily]\ncron = "@daily"\njob = "noop"'
+    async with start_web(**office(toml)) as web, start_web(app_jobs=""):
+        job_id = await web.client.enqueue("outside")
+        await web.post(f"/worker/{(await web.claim(types=['outside']))['id']}/result", {})
+        assert (await child_of(web.client, job_id, "outside:on_done")).status == "done"
+        assert len(await web.client.schedules()) == 1
+        assert await sql.fetchval("SELECT max_running FROM towline.job_types WHERE name = 'noop'")
+
+
+async def test_many_large_jobs_that_end_together_are_all_followed(start_web, office):
+    async with start_web(**office()) as web:
+        await web.client.pause(type="outside:on_done")
+        ids = [await web.client.enqueue("outside", "x" * 8_000_000) for _ in range(9)]
+        claims = [await web.claim(types=["outside"]) for _ in ids]
+        reports = [[one["job_id"], int(one["id"].split("-")[1], 16), "done"] for one in claims]
+        await web.post("/worker/reports", {"protocol": 3, "reports": reports})
+        assert len((await web.client.jobs(type="outside:on_done")).jobs) == 9
+
+
 async def test_web_side_types_are_never_handed_out_or_posted_as_decisions(start_web, office):
     async with start_web(**office()) as web:
         for name in ("send:crm", "invoice.read:on_done"):
@@ -122,6 +142,7 @@ INSERT = "INSERT INTO ledger VALUES (1, 1)"
         ({"sql": [INSERT], "exit": True}, {}, "SystemExit"),
         ({"sql": [INSERT], "until": "/nowhere"}, {"timeout": 0.2}, "Timeout: still running"),
         ({"sql": [INSERT, "SELECT pg_sleep(20)"]}, {"timeout": 0.3}, "Timeout: still running"),
+        ({"group": True, "stubborn": 2}, {"timeout": 0.2}, "Timeout: still running"),
         ({"sql": [INSERT, "SELECT pg_sleep(20)"]}, {}, "ctx.db was open for over"),
         ({"sql": [INSERT, "ROLLBACK", INSERT], "swallow": True}, {}, "leave out COMMIT"),
         ({"sql": [INSERT, INSERT], "swallow": True}, {}, "use ON CONFLICT or a SAVEPOINT"),
@@ -144,6 +165,8 @@ async def test_a_handler_that_goes_wrong_commits_nothing(
 async def test_session_state_does_not_reach_the_next_handler(start_web, office):
     async with start_web(**office()) as web:
         await run(web.client, "web.do", {"sql": ["SET search_path = nowhere"]})
+        as_another = await run(web.client, "web.do", {"sql": ["SET LOCAL ROLE pg_monitor"]})
+        assert as_another.status == "done"
         assert (await run(web.client, "web.do", {"sql": [INSERT]})).status == "done"
 
 

@@ -66,17 +66,24 @@ async def test_a_large_payload_or_result_is_left_out_and_named(both_in_office, c
     assert (over["payload"], over["result"], over["omitted"]) == (None, None, ["payload", "result"])
 
 
-async def test_a_job_that_is_given_up_on_notifies_too(start_web, office, crm, sql):
+@pytest.mark.parametrize("late", ["fail", "result"])
+async def test_a_job_that_is_given_up_on_notifies_once_for_each_end(
+    start_web, office, crm, sql, late
+):
     async with start_web(**office(lease_seconds=0.5)) as web:
         await web.client.enqueue("shell.once", {"script": ""}, notify="crm")
-        await web.claim(types=["shell.once"])
+        claim = await web.claim(types=["shell.once"])
         await sql.execute("UPDATE towline.running SET exclusive_until = now(), deadline = now()")
         assert "outcome unknown" in (await until(lambda: crm.received))[0].json["data"]["error"]
+        assert (await web.post(f"/worker/{claim['id']}/{late}", {})).status == 200
+        children = (await web.client.get(claim["job_id"])).children
+        names = [(await web.client.get(one.id)).name for one in children]
+    assert names == (["job.failed"] if late == "fail" else ["job.failed", "job.done"])
 
 
 async def test_every_try_has_one_id_and_is_on_record(start_web, office, crm):
     moved = Response(status=302, headers={"Location": "/elsewhere"})
-    crm.answer = answering(503, None, moved, 404, 200)
+    crm.answer = answering(503, None, moved, 404, Response(headers={"Long": "x" * 20_000}), 200)
     async with start_web(**office()) as web:
         delivery = await web.client.wait(await send(web.client), timeout=15)
         assert [(one.error or "").partition(":")[0] for one in delivery.history] == [
@@ -147,7 +154,7 @@ async def test_a_dead_destination_delays_no_other(start_web, office, crm):
 async def test_with_rerun_false_a_lost_answer_is_not_sent_again(start_web, office, crm, answer):
     crm.answer = (lambda _: asyncio.sleep(60)) if answer == "silence" else answering(429, answer)
     await crm.stop()
-    toml = '[destinations.pay]\nurl = "CRM_URL"\nrerun = false\nbackoff = [0.1]\ntimeout = 1'
+    toml = '[destinations.pay]\nurl = "CRM_URL"\nrerun = false\nbackoff = 0.1\ntimeout = 1'
     async with start_web(**office(toml)) as web:
         delivery_id = await send(web.client, "pay")
 
@@ -207,6 +214,8 @@ async def test_a_delivery_outlasts_its_destination_being_removed(start_web, offi
         ('url = "CRM_URL"\nsecret = "X"', 'did you mean "secret_env"'),
         ('url = "CRM_URL"\nheaders = { Webhook-Id = "1" }', "sets the header"),
         ('url = "CRM_URL"\nheaders = { A = "1\\r\\nB: 2" }', "one line"),
+        ('url = "CRM_URL"\nbackoff = [10]', "over 10,000 tries"),
+        ('url = "CRM_URL"\nheaders_env = { A = "sk_live" }', "^(?!.*sk_live).*variable names"),
         ('url = "CRM_URL"\nrate = "fast"', "such as .10/s"),
     ],
 )

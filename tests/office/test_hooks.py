@@ -180,7 +180,7 @@ async def test_hooks_need_https_too(start_web, office, monkeypatch):
         ('verify = "line"\nsecret_env = "PATH"', "give it a job"),
         ('verify = "line"\nsecret_env = "PATH"\njob = "nop"', r'x\]: job "nop".*"noop"'),
         ('verify = "line"\nsecret_env = "PATH"\nforward = "cmr"', 'did you mean "crm"'),
-        ('verify = "line"\nsecret_env = "PATH"\njob = "file.upper"', "files.source is missing"),
+        ('verify = "line"\nsecret_env = "PATH"\njob = "file.upper"', "needs a file"),
     ],
 )
 async def test_mistakes_in_a_hook_stop_the_start(start_web, office, table, error):

@@ -123,6 +123,16 @@ async def test_no_second_has_more_starts_than_the_rate(start_web, office, sql):
     assert most == 10 and span.total_seconds() > 2
 
 
+async def test_jobs_that_go_back_unstarted_use_up_none_of_the_rate(start_web, office):
+    async with start_web(**office('[jobs.hourly]\nrate = "6/h"')) as web:
+        await web.client.enqueue_many([NewJob("hourly")] * 20)
+        first, _ = [(await batch_claim(web, 0, ["hourly"], jobs)).json for jobs in (4, 1)]
+        reports = [[*job[:2], "returned"] for job in first[1:]]
+        for _ in range(2):
+            await web.post("/worker/reports", {"protocol": 3, "reports": reports})
+        assert len((await batch_claim(web, 0, ["hourly"], 20)).json) == 4
+
+
 async def test_a_destination_has_a_rate_too(start_web, office, crm):
     async with start_web(**office('[destinations.api]\nurl = "CRM_URL"\nrate = "2/h"')) as web:
         await web.client.enqueue_many([NewJob("web.do", notify="api")] * 3)

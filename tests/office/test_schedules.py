@@ -27,7 +27,7 @@ def schedules_of(tmp_path):
     async def started(db, toml, now=NEW_YEAR):
         (tmp_path / "jobs.toml").write_text(toml)
         schedules = Schedules(db, load_registry([tmp_path / "jobs.toml"]), Limits(), Hints(db))
-        await schedules.publish(now)
+        await schedules.publish(now, leads=True)
         return schedules
 
     return started

@@ -44,7 +44,7 @@ async def test_it_needs_no_web_and_takes_the_apps_own_files(both_in_office, disk
         disk.put("docs/in.txt", b"small")
     job_id = await sql.fetchval(
         """SELECT towline.enqueue('file.upper', files => '{"source": "docs/in.txt"}',
-                                  save_to => '{"upper": "docs/out.txt"}')"""
+                                  save_to => '{"upper": null, "upper": "docs/out.txt"}')"""
     )
     async with both_in_office(**settings) as client:
         assert (await client.wait(job_id, timeout=15)).status == "done"
@@ -85,6 +85,7 @@ async def test_what_the_route_would_refuse_is_refused(start_web, office, sql):
         "'noop', meta => (repeat('[', 65) || repeat(']', 65))::json": "meta is nested more than 64",
         "'noop', '\"\\ud800\"'": "surrogate|Unicode|json",
         "'file.upper'": "files.source is missing",
+        '\'noop\', save_to => \'{"a": "docs/x", "a": null}\'': "STORAGE_PREFIXES",
         "'noop', files => '[]'": "must be an object",
         "'noop', files => '{\"a\": \"secrets/x\"}'": "STORAGE_PREFIXES",
         "'noop', files => '{\"a\": null}'": "STORAGE_PREFIXES",

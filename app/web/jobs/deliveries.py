@@ -27,6 +27,7 @@ from app.wire import DEFAULT_PRIORITY, DEFAULT_QUEUE, delivery_type
 LONGEST_RETRY_AFTER_S = 86400
 _STILL_FRESH_S = 120  # Receivers refuse a timestamp that is five minutes old.
 _READ_BYTES = 16_384
+_LONGEST_HEADER_BYTES = 256 * 1024  # A success that could not be read would be sent again.
 _OURS = ("webhook-id", "webhook-timestamp", "webhook-signature", "content-length", "host")
 
 
@@ -117,6 +118,8 @@ class Sender:
             proxy=proxy_for(self._url),
             timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S),
             auto_decompress=False,
+            max_line_size=_LONGEST_HEADER_BYTES,
+            max_field_size=_LONGEST_HEADER_BYTES,
         )
         content, now = message.content, int(time.time())
         headers = {"content-type": "application/json", "user-agent": "Towline"}
@@ -167,6 +170,8 @@ def _in_words(error: Exception, timeout_s: float) -> str:
             return f"cannot connect: {os.strerror(error.errno)}"
         case aiohttp.ClientConnectorError() | aiohttp.ConnectionTimeoutError():
             return "cannot connect"
+        case aiohttp.ClientResponseError():
+            return "no answer: what came back is not HTTP"
         case TimeoutError():
             return f"no answer within {timeout_s:g} s"
     return f"no answer: {type(error).__name__}"

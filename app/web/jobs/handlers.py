@@ -34,7 +34,9 @@ from app.web.uploads import Uploads
 from app.wire import Delay, FileName, Job, JobOptions
 
 MAX_READ_BYTES = 64 * MIB
+STOP_WITHIN_S = 1
 _JOB = Shape(PostedJob)
+_calls: set["asyncio.Task[object]"] = set()  # The loop holds tasks only weakly.
 
 
 @dataclass
@@ -51,13 +53,7 @@ class Handlers:
         """None if it has recorded the outcome itself."""
         context, options = Context(job, self), self.registry[job.type].options
         try:
-            try:
-                async with asyncio.timeout(job.timeout) as limit:
-                    value = await self._call(context, job)
-            except TimeoutError:
-                if limit.expired():
-                    raise JobError(f"Timeout: still running after {job.timeout:g} s") from None
-                raise
+            value = await self._call_within_timeout(context, job)
             report = Report(job.job_id, job.token, "done")
             if value is not None:
                 report.result = encode_result(value)
@@ -65,13 +61,32 @@ class Handlers:
             if not (context.queued or context.db.has_begun):
                 return report
             return await self._commit(context, report)
-        except BaseException as error:  # Not even sys.exit() in a handler may stop the web.
-            ours = asyncio.current_task()
-            if isinstance(error, GeneratorExit) or (ours and ours.cancelling()):
-                raise
+        except Exception as error:
             return failure_report(job, Failure.of(error), with_output=options.report_output)
         finally:
             await context.db.close()
+
+    async def _call_within_timeout(self, context: "Context", job: ClaimedJob) -> object:
+        """In a task of its own, so that whatever it does with a cancel, its slot is freed."""
+
+        async def call() -> object:
+            try:
+                return await self._call(context, job)
+            except BaseException as error:  # Such as sys.exit(), which would stop the web.
+                return Failure.of(error)
+
+        _calls.add(task := asyncio.create_task(call(), name=job.type))
+        task.add_done_callback(_calls.discard)
+        try:
+            in_time, _ = await asyncio.wait([task], timeout=job.timeout)
+        finally:
+            if task.cancel():
+                await asyncio.wait([task], timeout=STOP_WITHIN_S)
+        if not in_time:
+            raise JobError(f"Timeout: still running after {job.timeout:g} s")
+        if isinstance(value := task.result(), Failure):
+            raise value
+        return value
 
     async def _call(self, context: "Context", job: ClaimedJob) -> object:
         job_type = self.registry[job.type]
@@ -88,6 +103,8 @@ class Handlers:
         has_own_writes, delays = context.db.has_begun, reconnect_delays(5)
         while True:
             try:
+                if has_own_writes:
+                    await context.db.execute("SET LOCAL ROLE NONE")
                 return await self._commit_once(context, report)
             except asyncpg.InFailedSQLTransactionError:
                 raise JobError(

@@ -14,7 +14,9 @@ from app.web.jobs.runner import Pool
 from app.wire import delivery_type
 
 
-async def publish_types(db: Database, registry: Registry, settings: WebSettings) -> None:
+async def publish_types(
+    db: Database, registry: Registry, settings: WebSettings, *, leads: bool
+) -> None:
     rows = []
     for name, job_type in registry.items():
         options = job_type.options
@@ -32,7 +34,7 @@ async def publish_types(db: Database, registry: Registry, settings: WebSettings)
                 registry.is_watched(name),
             )
         )
-    await job_types.publish(db, rows, settings.limits, settings.storage_prefixes)
+    await job_types.publish(db, rows, settings.limits, settings.storage_prefixes, leads=leads)
 
 
 def pools_for(

@@ -59,6 +59,7 @@ class HandlersTransaction:
 
     async def connection(self) -> Connection:
         if self._broken:
+            await asyncio.sleep(0.05)  # A handler that tries again for ever must not block the web.
             raise JobError(self._broken)
         if self._connection is None:
             self._connection = await self._pool.acquire()
