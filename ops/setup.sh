@@ -16,6 +16,7 @@ program    debian               conda-forge   service
 caddy      caddy                -             caddy
 chromium   chromium             -             -
 curl       curl                 curl          -
+docker-compose -                docker-compose -
 faketime   faketime             -             -
 ffmpeg     ffmpeg               ffmpeg        -
 flite      flite                -             -
