@@ -3,6 +3,11 @@ import contextlib
 import itertools
 import os
 import shutil
+import socket
+import subprocess
+import tempfile
+from pathlib import Path
+from urllib.parse import parse_qs, urlsplit
 
 import asyncpg
 import pytest
@@ -10,7 +15,7 @@ import uvloop
 from hypothesis import settings
 from rig.minio import Bucket, running_minio
 from stores import Folder
-from support import JOB_FILES, SETTINGS, Processes, Web
+from support import JOB_FILES, SETTINGS, Processes, Web, until
 
 from app.queue.database import open_database
 from app.queue.embedded import embedded_postgres
@@ -91,6 +96,36 @@ async def sql(database_url):
 async def db(database_url):
     async with open_database(database_url) as database:
         yield database
+
+
+@pytest.fixture
+async def pgbouncer_url(database_url):
+    parts = urlsplit(database_url)
+    server = Path(parse_qs(parts.query)["host"][0])
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "pgbouncer.ini")
+        config.write_text(
+            f"[databases]\n* = host={server} user=postgres\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
+            f"listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\n"
+            "default_pool_size = 3\n"
+        )
+        # It refuses to run as root, and only the server's own user can reach the socket.
+        user = {"user": server.stat().st_uid} if os.geteuid() == 0 else {}
+        for path in (folder, config) if user else ():
+            shutil.chown(path, **user)
+        with subprocess.Popen(["pgbouncer", "--quiet", config], **user) as process:
+
+            def listening():
+                with socket.socket() as client:
+                    return client.connect_ex(("127.0.0.1", port)) == 0
+
+            try:
+                await until(listening)
+                yield f"postgresql://postgres@127.0.0.1:{port}{parts.path}"
+            finally:
+                process.kill()
 
 
 @pytest.fixture(scope="session")

@@ -62,7 +62,7 @@ class Failure(click.ClickException):
         return printable(self.message, keep="\n\t")
 
 
-def run(work: Callable[[], Awaitable[T]]) -> T:
+def run(work: Callable[[], Awaitable[T]], *, dotenv: bool = True) -> T:
     """Loads .env into the environment, then runs `work`. An expected error ends the command."""
     import asyncio
 
@@ -72,7 +72,8 @@ def run(work: Callable[[], Awaitable[T]]) -> T:
         return await work()
 
     try:
-        load_dotenv()
+        if dotenv:
+            load_dotenv()
         return asyncio.run(awaited())
     except StartupError as error:
         raise Failure(str(error), Exit.NO_ANSWER) from None

@@ -141,7 +141,7 @@ async def open_database(url: str, *, pooled: bool = False) -> AsyncIterator[Data
 
 async def name_if_ours(url: str) -> str | None:
     """The database's name, if it has Towline's tables. Changes nothing."""
-    connection = await _connect(url, {"timeout": CONNECT_TIMEOUT_S, "statement_cache_size": 0})
+    connection = await connect(url)
     try:
         name: str | None = await connection.fetchval(
             "SELECT current_database() WHERE to_regclass('towline.migrations') IS NOT NULL"
@@ -151,9 +151,11 @@ async def name_if_ours(url: str) -> str | None:
         connection.terminate()
 
 
-async def _connect(url: str, options: dict[str, Any]) -> Any:
+async def connect(url: str, **options: Any) -> "asyncpg.Connection[asyncpg.Record]":
+    """One connection, to a database that Towline can use."""
+    options = {"timeout": CONNECT_TIMEOUT_S, "statement_cache_size": 0, **options}
     try:
-        return await asyncpg.connect(url, **options)
+        connection: asyncpg.Connection[asyncpg.Record] = await asyncpg.connect(url, **options)
     except ValueError:  # Its text may quote a piece of the password.
         raise StartupError(
             "DATABASE_URL is not a valid Postgres URL; check its port and options, "
@@ -164,15 +166,19 @@ async def _connect(url: str, options: dict[str, Any]) -> Any:
             f"DATABASE_URL: cannot connect ({error or 'no answer'}); check the URL and that "
             "Postgres is up, and behind PgBouncer set DATABASE_LISTEN_URL too"
         ) from None
+    if connection.get_server_version().major < 15:
+        problem = "Towline needs Postgres 15 or later; upgrade it"
+    elif (encoding := connection.get_settings().server_encoding) != "UTF8":
+        problem = f"its encoding is {encoding}; create the database with ENCODING 'UTF8'"
+    else:
+        return connection
+    connection.terminate()
+    raise StartupError(f"DATABASE_URL: {problem}")
 
 
 async def _prepare(url: str, options: dict[str, Any]) -> None:
-    connection: asyncpg.Connection[asyncpg.Record] = await _connect(url, options)
+    connection = await connect(url, **options)
     try:
-        if connection.get_server_version().major < 15:
-            raise StartupError("DATABASE_URL: Towline needs Postgres 15 or later; upgrade it")
-        if connection.get_settings().server_encoding != "UTF8":
-            raise StartupError("DATABASE_URL: create the database with ENCODING 'UTF8'")
         for setting in ("fsync", "synchronous_commit"):
             if await connection.fetchval("SELECT current_setting($1)", setting) == "off":
                 log.warning("Postgres has %s off, so a crash can lose accepted jobs", setting)

@@ -1,15 +1,9 @@
 import asyncio
-import os
-import shutil
-import socket
-import subprocess
-import tempfile
-from pathlib import Path
-from urllib.parse import parse_qs, urlsplit
+from urllib.parse import urlsplit
 
 import asyncpg
 import pytest
-from support import becomes, needs, run, until
+from support import becomes, needs, run
 
 from app.client import NewJob, Refused
 from app.web import intake
@@ -92,36 +86,6 @@ async def test_without_its_database_the_web_says_503_and_then_recovers(
         await admin.execute(f"ALTER DATABASE {name} ALLOW_CONNECTIONS true")
         assert (await run(client, "noop", delay=0.1)).status == "done"
     await admin.close()
-
-
-@pytest.fixture
-async def pgbouncer_url(database_url):
-    parts = urlsplit(database_url)
-    server = Path(parse_qs(parts.query)["host"][0])
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
-        config = Path(folder, "pgbouncer.ini")
-        config.write_text(
-            f"[databases]\n* = host={server} user=postgres\n[pgbouncer]\nlisten_addr = 127.0.0.1\n"
-            f"listen_port = {port}\nunix_socket_dir =\nauth_type = any\npool_mode = transaction\n"
-            "default_pool_size = 3\n"
-        )
-        # It refuses to run as root, and only the server's own user can reach the socket.
-        user = {"user": server.stat().st_uid} if os.geteuid() == 0 else {}
-        for path in (folder, config) if user else ():
-            shutil.chown(path, **user)
-        with subprocess.Popen(["pgbouncer", "--quiet", config], **user) as process:
-
-            def listening():
-                with socket.socket() as client:
-                    return client.connect_ex(("127.0.0.1", port)) == 0
-
-            try:
-                await until(listening)
-                yield f"postgresql://postgres@127.0.0.1:{port}{parts.path}"
-            finally:
-                process.kill()
 
 
 @needs("pgbouncer")
