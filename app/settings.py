@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 from urllib.parse import SplitResult, urlsplit
 
+from app.env_file import check_inherited, read_env_file
 from app.errors import StartupError
 from app.keys import OUR_FOLDER, why_not_a_key
 from app.limits import GIB, MIB, Limits
@@ -26,27 +27,14 @@ _PRIVATE_RANGES = "127.0.0.0/8,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.
 
 
 def load_dotenv(path: Path = Path(".env")) -> None:
-    """Adds the file's values to the environment. Unlike dotenv's own loader, it skips no line."""
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            from dotenv.parser import parse_stream  # Only here, to keep an idle worker small.
-
-            lines = list(parse_stream(file))
-    except FileNotFoundError:
-        return
-    except (OSError, UnicodeError) as error:
-        raise StartupError(f"{path}: {error}; it must be a readable UTF-8 file") from None
-    values = {}
-    for line in lines:
-        text = line.original.string
-        if line.error or (line.key and line.value is None) or "\0" in text:
-            number = line.original.line + text[: len(text) - len(text.lstrip())].count("\n")
-            raise StartupError(f"{path}, line {number}: write NAME=value, and close any quotes")
-        if line.key and line.value is not None:
-            values[line.key] = line.value
+    """Adds the file's values to the environment."""
+    values = read_env_file(path, SETTING_NAMES)
+    inherited = {name: value for name, value in os.environ.items() if values.get(name) != value}
+    check_inherited(inherited, SETTING_NAMES)
     DOTENV_VALUES.update(values)
     for name, value in values.items():
-        os.environ.setdefault(name, value)
+        if name not in os.environ or (name in SETTING_NAMES and not os.environ[name].strip()):
+            os.environ[name] = value
 
 
 # Each parser raises ValueError with the end of the sentence "NAME must be ...". None repeats the
