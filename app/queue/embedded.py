@@ -57,12 +57,14 @@ def embedded_postgres(folder: Path) -> Iterator[str]:
 
 def url_if_running(folder: Path) -> str | None:
     """For a command beside the web that runs the server."""
-    with suppress(FileNotFoundError), _opened(folder) as lock:
-        try:
+    try:
+        with suppress(FileNotFoundError), _opened(folder) as lock:
             fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if _status(folder / "data") == "ready":
-                return _URL.format((folder / "data/postmaster.pid").read_text().splitlines()[4])
+    except BlockingIOError:
+        if _status(folder / "data") == "ready":
+            return _URL.format((folder / "data/postmaster.pid").read_text().splitlines()[4])
+    except OSError as error:
+        raise StartupError(f"STATE_DIR: {error}; run this as the web's user") from None
     return None
 
 

@@ -26,6 +26,7 @@ USUAL_FOLDERS = (
 )
 # Root's own cache folder is out of reach of the user that runs its server.
 ROOT_CACHE = Path("/var/cache/towline")
+_VERSION = re.compile(r"\(PostgreSQL\) (\d+)")
 
 
 class RunAs(TypedDict, total=False):
@@ -60,6 +61,24 @@ def find_binaries(major: int | None, run_as: RunAs) -> Path:
     return prefix / "bin"
 
 
+def find_client(program: str, major: int) -> Path:
+    """pg_dump or pg_restore. An older one refuses the server, and a newer one writes newer SQL."""
+    folders = [*_installed_folders(), *_cache_folder().glob("postgresql-*/bin")]
+    found = []
+    for path in filter(
+        None, map(shutil.which, [*(f"{one}/{program}" for one in folders), program])
+    ):
+        answer = subprocess.run([path, "--version"], capture_output=True, text=True)
+        if (version := _VERSION.search(answer.stdout)) and int(version[1]) >= major:
+            found.append((int(version[1]), Path(path)))
+    if not found:
+        raise StartupError(
+            f"the server is Postgres {major}, and there is no {program} as new; "
+            f"install Debian's postgresql-client-{major}"
+        )
+    return min(found, key=lambda one: one[0])[1]
+
+
 def _installed_folders() -> Iterator[Path]:
     if postgres := shutil.which("postgres"):
         yield Path(postgres).resolve().parent
@@ -79,7 +98,7 @@ def _runnable_major(folder: Path, run_as: RunAs) -> int | None:
         )
     except OSError:
         return None
-    version = re.search(r"\(PostgreSQL\) (\d+)", answer.stdout)
+    version = _VERSION.search(answer.stdout)
     return int(version[1]) if version and (folder / "initdb").exists() else None
 
 
