@@ -1,5 +1,6 @@
 """The routes that move files: /v1 for producers, and /worker for an attempt's own files."""
 
+import contextlib
 import functools
 import re
 import uuid
@@ -15,7 +16,8 @@ from app.protocol import AttemptId
 from app.queue import attempts, files
 from app.queue.database import Database
 from app.queue.files import Place
-from app.storage.store import Store
+from app.storage.audit import fault_of
+from app.storage.store import NotInStore, Store
 from app.web.bearers import BEARER
 from app.web.downloads import send_file
 from app.web.fence import hidden_files
@@ -75,7 +77,19 @@ class FileRoutes:
         if not file or await hidden_files(self.db, request[BEARER], [file.id]):
             message = "there is no file with this id; unused uploads go after a day, and other "
             raise ApiError(404, "not_found", message + "files with their last job")
-        return await send_file(request, self.store, file.key, file.name, file.sha256, file.etag)
+        etag = file.etag and await self._etag_after_a_move(file)
+        return await send_file(request, self.store, file.key, file.name, file.sha256, etag)
+
+    async def _etag_after_a_move(self, file: files.FileRow) -> str | None:
+        """A copy of the store has new tags for the same content, which is not a replacement."""
+        with contextlib.suppress(NotInStore):
+            etag = (await self.store.stat(file.key)).etag
+            if etag != file.etag and not await fault_of(
+                self.store, file.key, file.size, file.sha256
+            ):
+                await files.mark_published(self.db, {file.id: etag})
+                return etag
+        return file.etag
 
     async def get_input(self, request: web.Request) -> web.StreamResponse:
         inputs = (await self._files_of(attempt_id(request))).inputs
