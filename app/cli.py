@@ -28,6 +28,11 @@ COMMANDS = {
     "down": "maintenance",
     "up": "maintenance",
     "token": "token",
+    "init": "init",
+    "doctor": "doctor",
+    "backup": "backup",
+    "restore": "backup",
+    "compare": "compare",
 }
 
 

@@ -14,6 +14,7 @@ MAX_CLAIM_JOBS = 1000
 MAX_REPORTS = 5000
 MAX_PRINTED_CHARACTERS = 64 * 1024  # In one request: under nginx's 1 MiB, however it is escaped.
 MAX_HEARTBEAT_BYTES = 8 * MIB
+LARGE_BODY_BYTES = 9_000_000  # What a proxy must let through: a part of a file, and some room.
 NULL = Raw(b"null")
 
 Int64 = Annotated[int, Meta(ge=0, le=2**63 - 1, description="a whole number from 0 to 2^63 - 1")]
@@ -168,3 +169,19 @@ class HeartbeatAnswer(Struct):
     limits: Limits
     cluster: str  # The same for all webs on one database, whatever their address.
     wants_apps: bool  # The hub is remote, so a worker must say which Laravel apps it has.
+
+
+class CheckRequest(Struct):
+    """From `towline doctor`, to try the link without being taken for a worker."""
+
+    definitions: dict[Name, Name] = {}
+    wait: Wait = 0
+    padding: str = ""
+
+
+class CheckAnswer(Struct):
+    protocols: tuple[int, int]  # The oldest and the newest that the web speaks.
+    cluster: str
+    unknown: list[str]
+    differing: list[str]
+    signed_url: str | None  # Of a key that does not exist, if the store is a bucket.

@@ -20,6 +20,7 @@ from app.tasks import background
 from app.web.admin_routes import AdminRoutes
 from app.web.alerts import Alerter
 from app.web.bearers import Bearers
+from app.web.check_route import CheckRoute
 from app.web.chores import Chores
 from app.web.claims import Claims
 from app.web.control import Control
@@ -65,7 +66,7 @@ _http_log.addFilter(lambda one: not (one.exc_info and isinstance(one.exc_info[1]
 @contextlib.asynccontextmanager
 async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[str]:
     """Yields the URL. On the way out it finishes the requests that it has begun."""
-    tls = _tls_context(settings)
+    tls = tls_context(settings)
     _warn_of_closed_doors(settings)
     async with (
         database_url(settings) as url,
@@ -117,6 +118,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             *OutputRoutes(db, registry, traffic).routes(),
             *MetricsRoute(db, registry, overview).routes(),
             *AdminRoutes(db, hints).routes(),
+            *CheckRoute(registry, store, cluster).routes(),
             *_health_routes(db),
         ]
         routes.append(openapi_route(routes))
@@ -202,7 +204,7 @@ def _health_routes(db: Database) -> list[Route]:
     return [Route("GET", "/healthz", alive, None), Route("GET", "/readyz", ready, None)]
 
 
-def _tls_context(settings: WebSettings) -> ssl.SSLContext | None:
+def tls_context(settings: WebSettings) -> ssl.SSLContext | None:
     if settings.tls_cert is None:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
