@@ -35,8 +35,7 @@ services:
       API_TOKEN: ${API_TOKEN:?set it in .env}
       ADMIN_TOKEN: ${ADMIN_TOKEN:?set it in .env}
       WORKER_TOKEN: ${WORKER_TOKEN:?set it in .env}
-      TOWLINE_URL: https://${TOWLINE_HOST}
-      TOWLINE_TOKEN: ${API_TOKEN}
+      WEB_API_BASE: https://${TOWLINE_HOST} # For `towline doctor`.
       # Its port is not published, so only these containers reach it.
       TRUSTED_PROXIES: 10.0.0.0/8,172.16.0.0/12,192.168.0.0/16
       FILESYSTEM_DISK: s3
