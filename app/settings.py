@@ -34,7 +34,11 @@ def load_dotenv(path: Path = Path(".env")) -> None:
     DOTENV_VALUES.update(values)
     for name, value in values.items():
         if name not in os.environ or (name in SETTING_NAMES and not os.environ[name].strip()):
-            os.environ[name] = value
+            try:
+                os.environ[name] = value
+            except UnicodeError:
+                problem = f"{name} has letters that this locale lacks; set LC_ALL=C.UTF-8"
+                raise StartupError(f"{path}: {problem}") from None
 
 
 # Each parser raises ValueError with the end of the sentence "NAME must be ...". None repeats the
