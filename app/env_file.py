@@ -62,8 +62,8 @@ def _doubt_about(name: str, value: str, *, is_literal: bool) -> str | None:
         return (
             f"{name} has a line break, a tab or a \\ escape; put it on one line, in single quotes"
         )
-    if re.search("[\u200b\u2060\ufeff]", value):
-        return f"{name} has an invisible character; type it again"
+    if re.search("[\xa0\u200b\u2060\ufeff]", value.strip()):
+        return f"{name} has an invisible character or a no-break space; type it again"
     if not is_literal and _EXPANSION.search(value):
         return f"{name} would not be filled in; write its value out, or put it in single quotes"
     return None
