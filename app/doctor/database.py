@@ -13,7 +13,7 @@ from app.settings import EMBEDDED, WebSettings
 
 NOTIFY_WITHIN_S = 2
 ANSWER_WITHIN_S = 15
-CONNECTIONS = 21
+CONNECTIONS = 24
 
 
 class DatabaseChecks:

@@ -8,7 +8,7 @@ from app.doctor import laravel, machine, programs
 from app.doctor.database import DatabaseChecks
 from app.doctor.findings import Finding, ok, refused, warning
 from app.doctor.link import LinkChecks
-from app.doctor.web import check_https, check_store, check_tokens
+from app.doctor.web import check_https, check_secrets, check_store, check_tokens
 from app.env_file import refuse_root_in_anothers_folder
 from app.errors import StartupError
 from app.jobs.registry import Registry, load_registry
@@ -43,10 +43,10 @@ class Examination:
             yield finding
         yield machine.check_disk("STATE_DIR", common.state_dir)
         try:
-            registry: Registry | None = load_registry(common.app_jobs)
+            registry = load_registry(common.app_jobs)
             yield ok("jobs", ", ".join(map(str, common.app_jobs)) or "only the built-in ones")
         except StartupError as error:
-            registry = None
+            registry = Registry()
             yield refused("jobs", error)
 
         if web:
@@ -59,7 +59,7 @@ class Examination:
             for finding in found:
                 yield finding
         if way_in:
-            async for finding in self._link(way_in, registry or {}):
+            async for finding in self._link(way_in, registry):
                 yield finding
         else:
             fix = "give its public address with --url, and set WORKER_TOKEN or ADMIN_TOKEN"
@@ -71,12 +71,12 @@ class Examination:
             return [role]
         return ["web", "worker"] if os.environ.get("WEB_API_BASE", "").strip() else ["web"]
 
-    async def _web(
-        self, settings: WebSettings, registry: Registry | None
-    ) -> AsyncIterator[Finding]:
+    async def _web(self, settings: WebSettings, registry: Registry) -> AsyncIterator[Finding]:
         for finding in check_tokens(settings):
             yield finding
         yield check_https(settings)
+        for finding in check_secrets(settings, registry):
+            yield finding
         database = DatabaseChecks(settings)
         async for finding in database.run():
             yield finding

@@ -4,15 +4,19 @@ import asyncio
 import contextlib
 import os
 import uuid
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
+from functools import partial
 
 from app.doctor.findings import Finding, failed, ok, refused, warning
 from app.errors import StartupError
+from app.jobs.registry import Registry
 from app.keys import OUR_FOLDER
 from app.settings import WebSettings, is_loopback
 from app.storage import open_store
 from app.storage.audit import fault_of
 from app.storage.store import NotInStore, Store, StoreUnavailable, UnusableKey
+from app.web.hook_providers import provider_for
+from app.web.jobs.deliveries import Sender
 from app.web.server import tls_context
 
 SHORTEST_TOKEN = 16
@@ -22,8 +26,8 @@ STORE_WITHIN_S = 30
 def check_tokens(settings: WebSettings) -> Iterator[Finding]:
     fix = "set it to the output of: openssl rand -hex 32"
     tokens = {
-        "API_TOKEN": (settings.api_token, "only made tokens can post jobs"),
-        "WORKER_TOKEN": (settings.worker_token, "only made tokens can claim jobs"),
+        "API_TOKEN": (settings.api_token, "only named tokens can post jobs"),
+        "WORKER_TOKEN": (settings.worker_token, "only named tokens can claim jobs"),
         "ADMIN_TOKEN": (settings.admin_token, "nobody can open the dashboard"),
     }
     if settings.queue_worker_allowed_root:
@@ -57,6 +61,24 @@ def check_https(settings: WebSettings) -> Finding:
         detail = "TRUSTED_PROXIES lets anyone pass plain HTTP off as HTTPS"
         return warning("https", detail, "list only your proxy's address")
     return ok("https", "a trusted proxy ends TLS")
+
+
+def check_secrets(settings: WebSettings, registry: Registry) -> Iterator[Finding]:
+    """Reads them as the web does at its start, and sends nothing."""
+    sender = partial(Sender, hook_keys={}, require_https=settings.require_https)
+    readers: list[Callable[[], object]] = [
+        *(partial(sender, *one) for one in registry.destinations.items()),
+        *(partial(provider_for, *one) for one in registry.hooks.items()),
+    ]
+    faults = []
+    for read in readers:
+        try:
+            read()
+        except StartupError as error:
+            faults.append(refused("secrets", error))
+    yield from faults
+    if readers and not faults:
+        yield ok("secrets", "each destination and hook has what it names")
 
 
 async def check_store(settings: WebSettings) -> Finding:

@@ -62,6 +62,8 @@ async def hold_back(url: str, skip_ids: int) -> dict[str, int]:
         await visit.execute(
             "SELECT setval('towline.jobs_id_seq', nextval('towline.jobs_id_seq') + $1)", skip_ids
         )
+        # The web makes them again, from their next ticks. The missed ones may well have run.
+        await visit.execute("DELETE FROM towline.schedules")
         rows = await visit.fetch(
             """
             SELECT type, count(*) FROM towline.jobs j

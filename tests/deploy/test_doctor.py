@@ -10,6 +10,7 @@ import pytest
 from deploy_support import Proxies, command, free_port, towline, write_env
 from rig import laravel
 from rig.minio import KEYS
+from rig.receiver import SECRET, receiving
 from support import JOB_FILES, TOWLINE, WORKER_TOKEN, needs, relay
 
 from app import settings
@@ -283,3 +284,15 @@ async def test_root_is_kept_from_making_files_in_the_services_folder(tmp_path):
     done = await towline("doctor", cwd=tmp_path, expect=1)
     assert ("sudo -u nobody" in done.out) == is_root
     assert (tmp_path / "state").exists() != is_root
+
+
+async def test_the_secrets_of_destinations_and_hooks(web, tmp_path):
+    async with receiving() as receiver:
+        (tmp_path / "jobs.toml").write_text(
+            f'[destinations.crm]\nurl = "{receiver.url}"\nsecret_env = "CRM_SECRET"\n'
+            '[hooks.chat]\nverify = "token"\nsecret_env = "CHAT_SECRET"\nforward = "crm"\n'
+        )
+        assert (await web(crm_secret=SECRET, chat_secret="hunter2")).statuses("secrets") == {"ok"}
+        said = (await web(crm_secret="hunter2!")).of("secrets")
+    assert "CRM_SECRET must be whsec_" in said and "CHAT_SECRET, which is not set" in said
+    assert receiver.received == []
