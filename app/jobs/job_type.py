@@ -98,6 +98,8 @@ class Options(Struct, forbid_unknown_fields=True, frozen=True, omit_defaults=Tru
         if ours := PRIVATE_NAMES.intersection(self.pass_env):
             raise ValueError(f"pass_env may not name Towline's own {min(ours)}; remove it")
         for key, pattern in self.params.items():
+            if "\b" in pattern:  # What "\b" becomes in double quotes.
+                raise ValueError(f"params.{key} has a backspace; use single quotes, or r'...'")
             try:
                 re.compile(pattern)
             except re.error as error:

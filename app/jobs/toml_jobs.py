@@ -1,7 +1,6 @@
 """Job types written in jobs.toml: any program, with no Python."""
 
 import re
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -13,6 +12,7 @@ from app.jobs.context import Context
 from app.jobs.failures import Failure
 from app.jobs.job_type import JobType, Options, Text, read_options
 from app.jobs.payload_fields import PLACEHOLDER, fill
+from app.jobs.toml_text import parse_toml
 from app.wire import FILE_ROLE
 
 _SECTIONS = {"jobs", "destinations", "hooks", "schedules", "alerts"}
@@ -38,13 +38,7 @@ class Program(Options, frozen=True):
 
 
 def read_document(file: Path) -> dict[str, Any]:
-    try:
-        document = tomllib.loads(file.read_text(encoding="utf-8-sig"))
-    except UnicodeError:
-        raise StartupError(f"{file} is not UTF-8; save it as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
-        hint = "; put a pattern in single quotes: '\\d+'" if "Unescaped" in str(error) else ""
-        raise StartupError(f"{file} is not valid TOML: {error}{hint}") from None
+    document = parse_toml(file)
     for section in document.keys() - _SECTIONS:
         raise StartupError(f"{file}: {section} is not known; {did_you_mean(section, _SECTIONS)}")
     return document
