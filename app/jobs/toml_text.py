@@ -9,7 +9,10 @@ from app.errors import StartupError
 
 # What the line has, and the fix. The line is not quoted, since it may have a secret.
 _SLIPS = (
-    (r"[\xa0\u200b\u2060\ufeff]", "it has a no-break space or an invisible character; type it again"),
+    (
+        r"[\xa0\u200b\u2060\ufeff]",
+        "it has a no-break space or an invisible character; type it again",
+    ),
     (r"[=\[,{]\s*[\u2018\u2019\u201c\u201d\u201e]", 'it has curly quotes; type plain ones (")'),
     (r"=\s*(?i:true|false|yes|no|on|off)\b", "write true or false, in small letters"),
     (r"=\s*(?i:none|null)\b", "to leave an option unset, leave its line out"),
