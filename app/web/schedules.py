@@ -50,7 +50,7 @@ class Schedules:
 
     async def publish(self, now: datetime | None = None) -> None:
         now = now or await upkeep.now(self._db)
-        timings = {name: _first_timing(name, one, now) for name, one in self._defined.items()}
+        timings = {name: first_timing(name, one, now) for name, one in self._defined.items()}
         await schedules.publish(self._db, timings)
 
     async def tick(self, now: datetime | None = None) -> float:
@@ -78,7 +78,7 @@ class Schedules:
         return pause_s
 
 
-def _first_timing(name: str, schedule: Schedule, now: datetime) -> Timing:
+def first_timing(name: str, schedule: Schedule, now: datetime) -> Timing:
     cron, zone, where = schedule.cron, schedule.timezone, f"[schedules.{name}]"
     try:
         ZoneInfo(zone)
