@@ -8,7 +8,7 @@ from app.doctor import laravel, machine, programs
 from app.doctor.database import DatabaseChecks
 from app.doctor.findings import Finding, ok, refused, warning
 from app.doctor.link import LinkChecks
-from app.doctor.web import check_https, check_secrets, check_store, check_tokens
+from app.doctor.web import check_https, check_secrets, check_sections, check_store, check_tokens
 from app.env_file import refuse_root_in_anothers_folder
 from app.errors import StartupError
 from app.jobs.registry import Registry, load_registry
@@ -44,6 +44,8 @@ class Examination:
         yield machine.check_disk("STATE_DIR", common.state_dir)
         try:
             registry = load_registry(common.app_jobs)
+            if web:
+                check_sections(web, registry)
             yield ok("jobs", ", ".join(map(str, common.app_jobs)) or "only the built-in ones")
         except StartupError as error:
             registry = Registry()
@@ -55,7 +57,8 @@ class Examination:
         if worker and registry:
             registry, found = programs.check_programs(worker, registry, self.languages)
             if LARAVEL_JOB in registry:
-                found += laravel.check_apps(worker, web.queue_worker_token if web else None)
+                hub_token = web.queue_worker_token if web else None
+                found += laravel.check_apps(worker, hub_token, registry[LARAVEL_JOB].withheld)
             for finding in found:
                 yield finding
         if way_in:

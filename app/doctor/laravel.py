@@ -28,7 +28,9 @@ _NO_COMMAND = re.compile(rb'inthe"queue-consumer"namespace|"queue-consumer:run"i
 _CLIENT = "composer require jeffersongoncalves/laravel-queue-consumer:^1.2"
 
 
-def check_apps(settings: WorkerSettings, hub_token: str | None) -> Iterator[Finding]:
+def check_apps(
+    settings: WorkerSettings, hub_token: str | None, withheld: frozenset[str]
+) -> Iterator[Finding]:
     binaries, root = dict(settings.queue_worker_php_binaries), settings.queue_worker_allowed_root
     has = ",".join(map("=".join, installed_php().items())) or "none"
     php_fix = f"install it, or mend QUEUE_WORKER_PHP_BINARIES; this machine has {has}"
@@ -48,7 +50,11 @@ def check_apps(settings: WorkerSettings, hub_token: str | None) -> Iterator[Find
         yield warning("apps", f"{root} has no Laravel app", "check QUEUE_WORKER_ALLOWED_ROOT")
 
     def check(app: str) -> list[Finding]:
-        faults = [*_client(app, binaries, php_fix), *_storage(app), *_token(app, hub_token)]
+        faults = [
+            *_client(app, binaries, withheld, php_fix),
+            *_storage(app),
+            *_token(app, hub_token),
+        ]
         return faults or [ok("app", f"{app}: its PHP, client and storage are in order")]
 
     with ThreadPoolExecutor(settings.worker_cores) as threads:
@@ -56,14 +62,16 @@ def check_apps(settings: WorkerSettings, hub_token: str | None) -> Iterator[Find
             yield from findings
 
 
-def _client(app: str, binaries: Mapping[str, str], php_fix: str) -> Iterator[Finding]:
+def _client(
+    app: str, binaries: Mapping[str, str], withheld: frozenset[str], php_fix: str
+) -> Iterator[Finding]:
     """Asks the app itself, which also shows that it boots. Its output may hold its secrets."""
     try:
         php = choose_php(app, binaries)
         done = subprocess.run(
             [php, "artisan", "help", "queue-consumer:run", "--no-ansi"],
             cwd=app,
-            env=child_environment(app),
+            env=child_environment(app, withheld),
             stdin=subprocess.DEVNULL,
             capture_output=True,
             timeout=BOOT_WITHIN_S,

@@ -22,7 +22,7 @@ def check_programs(
     try:
         offered = offered_types(settings, registry)
     except StartupError as error:
-        offered, found = {}, [refused("programs", error)]
+        offered, found = Registry(), [refused("programs", error)]
     else:
         found = [ok("programs", f"it can run {', '.join(offered)}")]
     for name in settings.worker_types or registry:

@@ -5,6 +5,7 @@ import contextlib
 import os
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator
+from datetime import UTC, datetime
 from functools import partial
 
 from app.doctor.findings import Finding, failed, ok, refused, warning
@@ -16,7 +17,10 @@ from app.storage import open_store
 from app.storage.audit import fault_of
 from app.storage.store import NotInStore, Store, StoreUnavailable, UnusableKey
 from app.web.hook_providers import provider_for
-from app.web.jobs.deliveries import Sender
+from app.web.http import ApiError
+from app.web.jobs.deliveries import Sender, check_destination
+from app.web.new_jobs import job_of_section
+from app.web.schedules import first_timing
 from app.web.server import tls_context
 
 SHORTEST_TOKEN = 16
@@ -61,6 +65,24 @@ def check_https(settings: WebSettings) -> Finding:
         detail = "TRUSTED_PROXIES lets anyone pass plain HTTP off as HTTPS"
         return warning("https", detail, "list only your proxy's address")
     return ok("https", "a trusted proxy ends TLS")
+
+
+def check_sections(settings: WebSettings, registry: Registry) -> None:
+    """Raises for the mistakes in the job files that only a web's start would find."""
+    limits = settings.limits
+    for name, one in registry.schedules.items():
+        job_of_section(f"[schedules.{name}]", name, one, one.job, one.payload, registry, limits)
+        first_timing(name, one, datetime.now(UTC))
+    try:
+        for name, hook in registry.hooks.items():
+            if hook.job:
+                job_of_section(f"[hooks.{name}]", name, hook, hook.job, None, registry, limits)
+            else:
+                check_destination(f"[hooks.{name}]: forward", hook.forward or "", registry)
+        if registry.alerts:
+            check_destination("[alerts]: to", registry.alerts.to, registry)
+    except ApiError as error:
+        raise StartupError(str(error)) from None
 
 
 def check_secrets(settings: WebSettings, registry: Registry) -> Iterator[Finding]:

@@ -296,3 +296,19 @@ async def test_the_secrets_of_destinations_and_hooks(web, tmp_path):
         said = (await web(crm_secret="hunter2!")).of("secrets")
     assert "CRM_SECRET must be whsec_" in said and "CHAT_SECRET, which is not set" in said
     assert receiver.received == []
+
+
+@pytest.mark.parametrize(
+    ("section", "said"),
+    [
+        ('[schedules.a]\ncron = "0 1 * * *"\njob = "noop"', "ok: "),
+        ('[schedules.a]\ncron = "0 25 * * *"\njob = "noop"', "failed: [schedules.a]"),
+        ('[schedules.a]\ncron = "0 1 * * *"\njob = "nop"', "failed: [schedules.a]"),
+        ('[hooks.a]\nverify = "token"\nsecret_env = "A"\njob = "nop"', "failed: [hooks.a]"),
+        ('[hooks.a]\nverify = "token"\nsecret_env = "A"\nforward = "crm"', "failed: [hooks.a]"),
+        ('[alerts]\nto = "crm"', "failed: [alerts]"),
+    ],
+)
+async def test_a_section_that_would_stop_the_webs_next_start(web, tmp_path, section, said):
+    (tmp_path / "jobs.toml").write_text(section)
+    assert (await web()).of("jobs").startswith(said)
