@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import sys
 from pathlib import Path
 
 import click
@@ -72,7 +73,7 @@ def worker(url: str, as_json: bool) -> None:
     """A worker. It asks for the web's WORKER_TOKEN, unless the environment has it."""
     token = os.environ.get("WORKER_TOKEN", "")
     if not token and not os.path.lexists(".env"):
-        token = click.prompt("The web's WORKER_TOKEN", hide_input=True, err=True)
+        token = click.prompt("The web's WORKER_TOKEN", hide_input=sys.stdin.isatty(), err=True)
     values = {"APP_ROLE": "worker", "STATE_DIR": "state", "WEB_API_BASE": url}
     values["WORKER_TOKEN"] = token.strip().removeprefix("WORKER_TOKEN=")
     _set_up(values, ["Check it: towline doctor", "Start it: towline run"], as_json)
@@ -103,8 +104,9 @@ def hub(root: str, port: int, database_url: str, as_json: bool) -> None:
         "QUEUE_WORKER_PHP_BINARIES": ",".join(map("=".join, php.items())),
     }
     steps = [
+        "This folder's owner runs both roles, and must be able to write the apps' storage.",
         "Start the web: towline run",
-        "Start the worker, as a user that can write the apps' storage: APP_ROLE=worker towline run",
+        "Start the worker: APP_ROLE=worker towline run",
         f"In each app, set QUEUE_CONSUMER_HUB_URL={url},",
         "and QUEUE_CONSUMER_TOKEN to the QUEUE_WORKER_TOKEN in .env here.",
         "Check it all: towline doctor",

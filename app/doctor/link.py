@@ -131,6 +131,8 @@ def _cause(error: Exception) -> str:
         case aiohttp.ClientConnectorCertificateError():
             why = getattr(error.certificate_error, "verify_message", "it is not trusted")
             return f"its certificate is refused ({why})"
+        case aiohttp.ClientConnectorError(os_error=ConnectionRefusedError()):
+            return "cannot connect (nothing listens there)"
         case aiohttp.ClientConnectorError():
             return f"cannot connect ({error.os_error.strerror or type(error).__name__})"
         case TimeoutError():

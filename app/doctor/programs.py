@@ -12,7 +12,11 @@ from app.settings import WorkerSettings
 from app.wire import LARAVEL_JOB
 from app.worker.worker import offered_types
 
-_PACKAGES = {"pdfinfo": "poppler-utils", "soffice": "libreoffice-writer", "ffmpeg": "ffmpeg"}
+_PACKAGES = {
+    "pdfinfo is": "Debian's poppler-utils",
+    "soffice is": "Debian's libreoffice-writer",
+    "faster_whisper is": 'the "transcribe" extra',
+}
 
 
 def check_programs(
@@ -41,8 +45,8 @@ def _lacking(job_type: JobType, settings: WorkerSettings) -> Iterator[Finding]:
     is_for_others = job_type.handler is None or (is_hubs and not settings.queue_worker_allowed_root)
     if reason is None or (is_for_others and not is_named):
         return
-    package = _PACKAGES.get(reason.partition(" ")[0])
-    detail = f"{job_type.name}: {reason}" + (f" (Debian's {package})" if package else "")
+    package = next((name for lacking, name in _PACKAGES.items() if lacking in reason), None)
+    detail = f"{job_type.name}: {reason}" + (f" (it comes with {package})" if package else "")
     if is_named or is_hubs or not job_type.built_in:
         yield failed("programs", detail, "provide it, or set WORKER_TYPES to the other types")
     else:
