@@ -1,9 +1,7 @@
 """Where an admin command acts: on a web's admin routes, or straight on its database."""
 
-import contextlib
 import os
-from collections.abc import AsyncIterator, Awaitable, Callable
-from pathlib import Path
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
@@ -55,6 +53,7 @@ def checked(fields: dict[str, Any], kind: type[T]) -> T:
 async def _on_database(call: Callable[["Admin", str], Awaitable[T]]) -> T:
     from app.queue import notify
     from app.queue.database import DATABASE_ERRORS, name_if_ours, open_database
+    from app.queue.visit import database_url
     from app.settings import WebSettings
     from app.web.admin import Admin
     from app.web.http import ApiError
@@ -62,7 +61,7 @@ async def _on_database(call: Callable[["Admin", str], Awaitable[T]]) -> T:
     names = ("DATABASE_URL", "DATABASE_LISTEN_URL", "STATE_DIR")
     settings = WebSettings.read({name: os.environ.get(name, "") for name in names})
     try:
-        async with _url_of(settings.database_url, settings.state_dir / "postgres") as url:
+        async with database_url(settings) as url:
             # It may be an app's own database, or one that is still to be restored.
             if not (name := await name_if_ours(url)):
                 raise Failure(
@@ -77,18 +76,3 @@ async def _on_database(call: Callable[["Admin", str], Awaitable[T]]) -> T:
         raise Failure(str(error), Exit.REFUSED) from None
     except DATABASE_ERRORS as error:
         raise Failure(f"DATABASE_URL: {error or 'no answer'}", Exit.NO_ANSWER) from None
-
-
-@contextlib.asynccontextmanager
-async def _url_of(setting: str, folder: Path) -> AsyncIterator[str]:
-    from app.queue.embedded import embedded_postgres, url_if_running
-    from app.settings import EMBEDDED
-
-    if url := (url_if_running(folder) if setting == EMBEDDED else setting):
-        yield url
-    elif not (folder / "data").exists():
-        message = f"there is no embedded Postgres in {folder}; check STATE_DIR, or start the web"
-        raise Failure(message, Exit.NO_ANSWER)
-    else:
-        with embedded_postgres(folder) as url:
-            yield url
