@@ -26,11 +26,12 @@ _DEFAULT_LIMITS = Limits()
 _PRIVATE_RANGES = "127.0.0.0/8,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10,::1,fc00::/7"
 
 
-def load_dotenv(path: Path = Path(".env")) -> None:
-    """Adds the file's values to the environment."""
-    values = read_env_file(path, SETTING_NAMES)
+def load_dotenv(path: Path = Path(".env"), *, prefix: str = "") -> None:
+    """Adds the file's values to the environment. Settings that start with `prefix` are checked."""
+    checked = {name for name in SETTING_NAMES if name.startswith(prefix)}
+    values = read_env_file(path, checked)
     inherited = {name: value for name, value in os.environ.items() if values.get(name) != value}
-    check_inherited(inherited, SETTING_NAMES)
+    check_inherited(inherited, checked)
     DOTENV_VALUES.update(values)
     for name, value in values.items():
         if name not in os.environ or (name in SETTING_NAMES and not os.environ[name].strip()):

@@ -73,7 +73,7 @@ def run(work: Callable[[], Awaitable[T]], *, dotenv: bool = True) -> T:
 
     try:
         if dotenv:
-            load_dotenv()
+            load_dotenv(prefix="TOWLINE_")  # It may be an app's own, with a DATABASE_URL.
         return asyncio.run(awaited())
     except StartupError as error:
         raise Failure(str(error), Exit.NO_ANSWER) from None
