@@ -8,7 +8,7 @@ from pathlib import Path
 
 from app.errors import StartupError
 
-_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]*")
+_NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_.-]")
 _SINGLE_QUOTED = re.compile(r"[^=]*=\s*'")
 # Those that a shell, or Laravel, would fill in. A $ elsewhere may be part of a password.
 _EXPANSION = re.compile(r"\$\{\w+(:?-[^}]*)?\}|\A\$\(.*\)\Z|\A`.*`\Z|(\A|,)\$[A-Z_]+(/|\Z)")
@@ -42,9 +42,8 @@ def read_env_file(path: Path, settings: Collection[str]) -> dict[str, str]:
             problem = "write NAME=value, and close any quotes"
         elif key and value is not None:
             values[key] = value
-            if not _NAME.fullmatch(key):
-                stray = re.search(r"[^A-Za-z0-9_.-]|\A[^A-Za-z_]", key)
-                problem = f"the name has {stray and stray[0]!a} in it; write NAME=value"
+            if stray := _NOT_IN_A_NAME.search(key):
+                problem = f"the name has {stray[0]!a} in it; write NAME=value"
             elif key.upper() in settings and key.upper() not in names:
                 problem = f"{key} would be ignored; write it in capitals: {key.upper()}"
             elif key in settings:

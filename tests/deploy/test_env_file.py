@@ -104,3 +104,10 @@ async def test_a_locale_that_lacks_its_letters_is_named(tmp_path):
     ascii_only = {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
     done = await towline("run", cwd=tmp_path, env=ascii_only, expect=1)
     assert "WORKER_NAME has letters that this locale lacks" in done.err
+
+
+async def test_a_command_still_works_in_an_apps_own_folder(start_web, tmp_path):
+    (tmp_path / ".env").write_text('DATABASE_URL="mysql://${DB_HOST}/app"\nport=1\n2FA=on\n')
+    async with start_web() as web:
+        env = {"TOWLINE_URL": web.url, "TOWLINE_TOKEN": web.client.token}
+        assert (await towline("env", "list", "--json", cwd=tmp_path, env=env)).out
