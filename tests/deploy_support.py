@@ -2,29 +2,17 @@
 
 import asyncio
 import contextlib
-import json
 import os
 import re
 import signal
 import socket
 import ssl
-from dataclasses import dataclass
 
 import trustme
+from commands_support import Ran
 from support import ROOT, TOWLINE, until
 
 PATH = f"{TOWLINE.parent}:{os.environ['PATH']}"
-
-
-@dataclass
-class Done:
-    code: int
-    out: str
-    err: str
-
-    @property
-    def json(self):
-        return json.loads(self.out)
 
 
 async def command(*argv, cwd, env=(), stdin="", expect=0):
@@ -45,7 +33,7 @@ async def command(*argv, cwd, env=(), stdin="", expect=0):
     except asyncio.CancelledError:
         os.killpg(child.pid, signal.SIGKILL)
         raise
-    done = Done(child.returncode, out.decode(), err.decode())
+    done = Ran(child.returncode, out.decode(), err.decode())
     assert expect in (None, done.code), f"{argv}: {done.code}\n{done.out}\n{done.err}"
     return done
 
