@@ -138,22 +138,11 @@ CREATE TABLE towline.stopping (
 );
 
 -- Changes to the number of finished jobs. Appending them keeps reports from queueing on a counter,
--- and summing them keeps stats from scanning history. A chore folds them together.
+-- and summing them keeps stats from scanning history. Triggers add them, and a chore folds them.
 CREATE TABLE towline.tallies (
     status towline.outcome NOT NULL,
     jobs bigint NOT NULL
 ) WITH (vacuum_truncate = false);
-
-CREATE FUNCTION towline.tally() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    INSERT INTO towline.tallies
-    SELECT status, count(*) * TG_ARGV[0]::integer FROM changed GROUP BY status;
-    RETURN NULL;
-END $$;
-CREATE TRIGGER tally_insert AFTER INSERT ON towline.finished REFERENCING NEW TABLE AS changed
-    FOR EACH STATEMENT EXECUTE FUNCTION towline.tally(1);
-CREATE TRIGGER tally_delete AFTER DELETE ON towline.finished REFERENCING OLD TABLE AS changed
-    FOR EACH STATEMENT EXECUTE FUNCTION towline.tally('-1');
 
 CREATE TABLE towline.pauses (
     scope text NOT NULL CONSTRAINT known_scope CHECK (scope IN ('type', 'queue', 'group')),
@@ -403,6 +392,7 @@ CREATE FUNCTION towline.store_jobs(
 ) LANGUAGE plpgsql SET plan_cache_mode = force_generic_plan AS $$
 DECLARE
     fresh integer[];
+    stored integer;
     holders bigint[];
 BEGIN
     SELECT array_agg(i), array_agg(nextval('towline.jobs_id_seq')) INTO fresh, ids
@@ -424,7 +414,10 @@ BEGIN
                group_names[i], keys[i], metas[i], payloads[i], files[i], names[i]
         FROM unnest(fresh) i
         ON CONFLICT (type, key) WHERE key IS NOT NULL DO NOTHING;
+        GET DIAGNOSTICS stored = ROW_COUNT;
+    END IF;
 
+    IF stored < cardinality(ids) THEN
         holders := towline.key_holders(ids, types, keys);
         IF array_position(holders, NULL) IS NOT NULL THEN -- Its holder has just been removed.
             RAISE lock_not_available;
@@ -587,10 +580,12 @@ BEGIN
             SELECT l.ordinality AS lane, l.cost, l.distance,
                    row_number() OVER (PARTITION BY l.distance ORDER BY r.job_id) AS turn
             FROM unnest(lanes) WITH ORDINALITY l, LATERAL (
-                SELECT r.job_id FROM towline.ready r
-                WHERE (r.type, r.queue, r.priority, r.seat) = (l.type, l.queue, tier, l.seat)
-                  AND r.job_id >= l.first_id
-                ORDER BY r.job_id LIMIT share) r
+                SELECT l.first_id AS job_id -- So a share of one costs no probe.
+                UNION ALL
+                (SELECT r.job_id FROM towline.ready r
+                 WHERE (r.type, r.queue, r.priority, r.seat) = (l.type, l.queue, tier, l.seat)
+                   AND r.job_id > l.first_id
+                 ORDER BY r.job_id LIMIT share - 1)) r
         ), dealt AS (
             SELECT lane, sum(cost) OVER in_turn - cost AS spent_before
             FROM upcoming WHERE turn <= share
@@ -682,6 +677,10 @@ BEGIN
     WHERE type = their_type AND at >= counted_at;
 END $$;
 
+-- Whether ids, in order, are so close that one range scan beats a probe for each, as in a backlog.
+CREATE FUNCTION towline.are_close(ids bigint[]) RETURNS boolean LANGUAGE sql IMMUTABLE
+RETURN ids[cardinality(ids)] - ids[1] < 3 * cardinality(ids);
+
 CREATE TYPE towline.claimed AS (
     job_id bigint, type text, attempt integer, timeout_s double precision, queue text,
     group_name text, payload text, files text, alone boolean, priority smallint, seat bigint
@@ -712,6 +711,7 @@ DECLARE
     passed_over bigint[] := '{}'; -- First jobs of lanes that other claims are emptying just now.
     pass record;
     taken_ids bigint[];
+    in_a_run boolean;
     taken_attempts integer[];
     lost_ids bigint[];
     alone_ids bigint[];
@@ -796,6 +796,7 @@ BEGIN
             CONTINUE;
         END IF;
         DELETE FROM towline.ready WHERE ctid = ANY (pass.places);
+        in_a_run := taken_ids IS NULL AND cardinality(lanes) = 1 AND towline.are_close(pass.ids);
         taken_ids := taken_ids || pass.ids;
         taken_attempts := taken_attempts || pass.attempts;
         lost_ids := lost_ids || pass.lost_ids;
@@ -837,10 +838,16 @@ BEGIN
     FROM (SELECT unnest(taken_ids) AS id, unnest(taken_attempts) AS attempt) t;
 
     RETURN QUERY
-    SELECT j.id, j.type, t.attempt, j.timeout_s, j.queue, j.group_name, j.payload, j.files,
+    SELECT j.id, j.type, taken_attempts[i], j.timeout_s, j.queue, j.group_name, j.payload, j.files,
            j.id = ANY (alone_ids), j.priority, towline.seat(j.group_name)
-    FROM (SELECT unnest(taken_ids) AS id, unnest(taken_attempts) AS attempt) t,
-         LATERAL (SELECT * FROM towline.jobs WHERE id = t.id LIMIT 1) j;
+    FROM ((SELECT *, width_bucket(id, taken_ids) AS i FROM towline.jobs
+           WHERE in_a_run AND id BETWEEN taken_ids[1] AND taken_ids[cardinality(taken_ids)]
+             AND id = taken_ids[width_bucket(id, taken_ids)]
+           ORDER BY id)
+          UNION ALL
+          SELECT j.*, i FROM generate_subscripts(taken_ids, 1) i,
+              LATERAL (SELECT * FROM towline.jobs WHERE id = taken_ids[i] LIMIT 1) j
+          WHERE NOT in_a_run) j;
 END $$;
 
 -- A claim that takes only the hub jobs whose app is on its worker's host, if `remote`, and only
@@ -892,6 +899,7 @@ SET enable_seqscan = off SET enable_bitmapscan = off SET jit = off
 SET plan_cache_mode = force_generic_plan
 AS $$
 DECLARE
+    in_a_run boolean := towline.are_close(job_ids);
     hit integer[];
     again_ids bigint[];
     again_spent integer[];
@@ -901,11 +909,21 @@ DECLARE
     watched_types text[];
 BEGIN
     -- width_bucket is a binary search: it finds a row's position in the arrays without a join.
-    WITH ended AS (
+    WITH by_range AS (
         DELETE FROM towline.running
-        WHERE job_id = ANY (job_ids) AND token = tokens[width_bucket(job_id, job_ids)]
-        RETURNING job_id, token, started_at, attempt, worker, watched, given_up,
-                  width_bucket(job_id, job_ids) AS i
+        WHERE in_a_run AND job_id BETWEEN job_ids[1] AND job_ids[cardinality(job_ids)]
+          AND job_id = job_ids[width_bucket(job_id, job_ids)]
+          AND token = tokens[width_bucket(job_id, job_ids)]
+        RETURNING *
+    ), by_probes AS (
+        DELETE FROM towline.running
+        WHERE NOT in_a_run AND job_id = ANY (job_ids)
+          AND token = tokens[width_bucket(job_id, job_ids)]
+        RETURNING *
+    ), ended AS (
+        SELECT job_id, token, started_at, attempt, worker, watched, given_up,
+               width_bucket(job_id, job_ids) AS i
+        FROM (TABLE by_range UNION ALL TABLE by_probes) deleted
     ), finish AS (
         INSERT INTO towline.finished
         SELECT job_id, token, started_at, now(), attempt,
@@ -1730,7 +1748,9 @@ CREATE TABLE towline.due_times (
 
 CREATE FUNCTION towline.note_finished() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
-    INSERT INTO towline.newly_finished SELECT status, array_agg(job_id) FROM changed GROUP BY status;
+    WITH ended AS (SELECT status, array_agg(job_id) AS ids FROM changed GROUP BY status),
+         tallied AS (INSERT INTO towline.tallies SELECT status, cardinality(ids) FROM ended)
+    INSERT INTO towline.newly_finished SELECT status, ids FROM ended;
     RETURN NULL;
 END $$;
 CREATE TRIGGER note_finished AFTER INSERT ON towline.finished REFERENCING NEW TABLE AS changed
@@ -1738,6 +1758,7 @@ CREATE TRIGGER note_finished AFTER INSERT ON towline.finished REFERENCING NEW TA
 
 CREATE FUNCTION towline.note_unfinished() RETURNS trigger LANGUAGE plpgsql AS $$
 BEGIN
+    INSERT INTO towline.tallies SELECT status, -count(*) FROM changed GROUP BY status;
     INSERT INTO towline.newly_finished
     SELECT NULL, array_agg(job_id) FROM changed HAVING count(*) > 0;
     -- A retry moves one job. Retention takes a thousand, and the chore clears up after a stray.

@@ -1,7 +1,5 @@
 """How large and how deep JSON may be. Both roles check, so the check stands here."""
 
-import itertools
-
 from msgspec import Raw, Struct
 
 MIB = 2**20
@@ -9,7 +7,7 @@ GIB = 2**30
 MAX_ERROR_CHARACTERS = 4000
 MAX_PROGRESS_CHARACTERS = 500
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_AS_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # As signed bytes: +1 and -1.
+_AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
 
 
 class Limits(Struct, frozen=True):
@@ -63,9 +61,12 @@ def _deeper_than(json: bytes, levels: int) -> bool:
         return False
     unescaped = json.replace(b"\\\\", b"").replace(b'\\"', b"")
     # Dropping pairs of quotes first leaves few pieces to split into, and changes no bracket's side.
-    structure = unescaped.translate(_AS_STEPS, _NOT_STRUCTURE).replace(b'""', b"")
+    structure = unescaped.translate(_AS_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
     steps = b"".join(structure.split(b'"')[::2])
-    return max(itertools.accumulate(memoryview(steps).cast("b")), default=0) > levels
+    for _ in range(levels):  # Each round takes away the innermost level, everywhere at once.
+        if not (steps := steps.replace(b"[]", b"")):
+            return False
+    return True
 
 
 def excerpt(text: str, characters: int = MAX_ERROR_CHARACTERS) -> str:

@@ -32,6 +32,11 @@ CONNECT_TIMEOUT_S = 5
 STATEMENT_TIMEOUT_S = 30
 PING_EVERY_S = 1
 SILENT_AFTER_S = 3
+# DISCARD ALL would drop the plans of our own functions too.
+_DISCARD = """
+    RESET ROLE; RESET ALL; CLOSE ALL; DEALLOCATE ALL; UNLISTEN *; DISCARD TEMP;
+    SELECT pg_advisory_unlock_all()
+"""
 if TYPE_CHECKING:
     Connection = asyncpg.pool.PoolConnectionProxy[asyncpg.Record]
 else:
@@ -99,7 +104,7 @@ async def _keep_as_is(connection: object) -> None:
 
 def _clean_up(pooled: bool) -> Callable[[Any], Awaitable[None]]:
     """Users' code may leave session state. Behind PgBouncer the session is no longer ours."""
-    return _keep_as_is if pooled else lambda connection: connection.execute("DISCARD ALL")
+    return _keep_as_is if pooled else lambda connection: connection.execute(_DISCARD)
 
 
 @contextlib.asynccontextmanager

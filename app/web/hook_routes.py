@@ -92,7 +92,7 @@ class HookRoutes:
     def _payload(self, headers: dict[str, str], body: bytes) -> str:
         """Whatever a sender has signed is kept, even if it is not the JSON that it should be."""
         try:
-            text = body.decode("utf-8-sig")
+            text = body.decode().removeprefix("\ufeff")
         except UnicodeError:
             return _encode({"headers": headers, "body": None, "body_base64": body}).decode()
         value: Raw | str

@@ -106,7 +106,7 @@ async def read_body(request: web.Request, max_bytes: int = MIB, setting: str = "
 
 async def read_text(request: web.Request, max_bytes: int = MIB, setting: str = "") -> str:
     try:
-        return (await read_body(request, max_bytes, setting)).decode("utf-8-sig")
+        return (await read_body(request, max_bytes, setting)).decode().removeprefix("\ufeff")
     except UnicodeDecodeError as error:
         message = f"the body is not UTF-8 (at byte {error.start}); encode the JSON as UTF-8"
         raise ApiError(400, "bad_json", message) from None

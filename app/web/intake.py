@@ -16,6 +16,7 @@ from app.web.http import ApiError, invalid
 
 SHARE_UP_TO_BYTES = 64 * 1024  # A larger request gains nothing, and would hold up small ones.
 MAX_REQUESTS_SHARING = 256
+CROWD = 16
 KEY_PATIENCE_S = 5
 
 
@@ -57,9 +58,12 @@ class Intake:
 
     async def _commit_waiting(self, keyed: bool) -> None:
         waiting = self._waiting[keyed]
+        most = max(len(waiting) // 2, CROWD)
         try:
             while waiting:
-                count = min(len(waiting), MAX_REQUESTS_SHARING)
+                # Of a crowd only half go first, so that one half is answered while the other commits.
+                count = min(len(waiting), MAX_REQUESTS_SHARING, most)
+                most = MAX_REQUESTS_SHARING
                 await self._commit_together([waiting.popleft() for _ in range(count)], waiting)
         finally:
             del self._waiting[keyed]

@@ -18,6 +18,7 @@ from pathlib import Path
 import dashboard
 import documents
 import laravel_jobs
+import matrix
 import office
 import psutil
 import scale
@@ -83,6 +84,10 @@ LONG = {
     "steady-load": scale.steady_load,
 }
 WITH_BASELINES = {
+    "kinds": matrix.kinds_of_job,
+    "workers": matrix.many_workers,
+    "sql": matrix.from_sql,
+    "home-link": matrix.over_a_home_link,
     "hooks": office.hooks,
     "deliveries": office.deliveries,
     "files-folder": transfers.in_a_folder,

@@ -4,7 +4,7 @@ import asyncio
 import time
 from typing import Any
 
-from app.jobs import Context, job
+from app.jobs import Context, WebContext, job
 
 
 @job("bench.noop")
@@ -31,3 +31,25 @@ async def compute(ctx: Context, payload: dict[str, Any]) -> list[float]:
 async def pickup(ctx: Context, payload: dict[str, Any]) -> float:
     """The monotonic clock is the same for every process on a machine."""
     return time.monotonic() - payload["sent"]
+
+
+@job("bench.sleep")
+async def sleep(ctx: Context, seconds: float) -> list[float]:
+    started = time.monotonic()
+    await asyncio.sleep(seconds)
+    return [started, time.monotonic()]
+
+
+@job("bench.limited", limit=50)
+async def limited(ctx: Context, payload: dict[str, Any]) -> None:
+    pass
+
+
+@job("bench.decided")
+async def decided(ctx: Context, payload: dict[str, Any]) -> int:
+    return 1
+
+
+@decided.on_done
+async def decide(ctx: WebContext, result: int) -> None:
+    await ctx.db.execute("SELECT $1::integer", result)

@@ -27,6 +27,7 @@ class Stack:
     db: asyncpg.Connection  # For checking from outside what the roles did.
     environment: dict[str, str]
     web: asyncio.subprocess.Process
+    database_url: str
 
     def worker(
         self, concurrency: int, url: str | None = None
@@ -67,7 +68,7 @@ async def new_stack(admin_url: str, **web_settings: str) -> AsyncIterator[Stack]
                 await asyncio.sleep(0.05)
         db = await asyncpg.connect(url)
         stack.push_async_callback(db.close)
-        yield Stack(client, db, environment, process)
+        yield Stack(client, db, environment, process, url)
 
 
 async def _answers(client: Client) -> bool:

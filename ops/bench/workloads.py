@@ -43,7 +43,7 @@ async def _expect_all_done(stack: Stack, jobs: int) -> None:
     expect("other attempts", await _count(stack, "past_attempts"), 0)
 
 
-async def _watch_until_finished(stack: Stack, jobs: int) -> datetime:
+async def watch_until_finished(stack: Stack, jobs: int) -> datetime:
     """Looks seldom while the end is far off, to leave the run undisturbed, then every 5 ms."""
     before, before_at, pause_s = 0, datetime.now(UTC), 0.1
     while True:
@@ -68,7 +68,7 @@ async def _drain(stack: Stack, job_type: str, jobs: int, concurrency: int, group
         )
     await stack.db.execute("ANALYZE")
     async with stack.worker(concurrency):
-        ended_at = await _watch_until_finished(stack, jobs)
+        ended_at = await watch_until_finished(stack, jobs)
     await _expect_all_done(stack, jobs)
     first_claim_at = await stack.db.fetchval("SELECT min(started_at) FROM towline.finished")
     return {"jobs_per_s": jobs / (ended_at - first_claim_at).total_seconds()}
