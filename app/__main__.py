@@ -1,3 +1,18 @@
-from app.cli import main
+"""Where the `towline` command begins."""
 
-main(prog_name="towline")
+import sys
+
+
+def main() -> None:
+    if sys.argv[1:] == ["run"]:  # Nothing to parse, so a role need not keep the parser in memory.
+        from app.roles import run_role, start
+
+        start(run_role)
+    else:
+        from app import cli
+
+        cli.main()
+
+
+if __name__ == "__main__":
+    main()

@@ -14,7 +14,8 @@ from app.client import Client
 from app.commands.finding import announcing_dev
 from app.errors import StartupError
 from app.roles import on_stop_signal
-from app.settings import EMBEDDED, Settings
+from app.setting_values import EMBEDDED
+from app.settings import Settings
 from app.web.dashboard.passes import sign_in_link
 from app.wire import NewJob
 

@@ -63,10 +63,8 @@ def _deeper_than(json: bytes, levels: int) -> bool:
     # Dropping pairs of quotes first leaves few pieces to split into, and changes no bracket's side.
     structure = unescaped.translate(_AS_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
     steps = b"".join(structure.split(b'"')[::2])
-    for _ in range(levels):  # Each round takes away the innermost level, everywhere at once.
-        if not (steps := steps.replace(b"[]", b"")):
-            return False
-    return True
+    # Each round takes away the innermost level, everywhere at once.
+    return all(steps := steps.replace(b"[]", b"") for _ in range(levels))
 
 
 def excerpt(text: str, characters: int = MAX_ERROR_CHARACTERS) -> str:

@@ -8,12 +8,11 @@ from collections.abc import Awaitable, Callable
 import aiohttp
 
 from app.tasks import reconnect_delays
-from app.transport import Refused
+from app.transport import NEVER_LEFT, Refused
 from app.wire import RECEIPTS_KEPT_S
 
 _NOT_NOW = (429, 502, 503, 504)
 _NOT_OUR_WEB = (aiohttp.ClientSSLError, aiohttp.ServerFingerprintMismatch, aiohttp.InvalidURL)
-NEVER_LEFT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
 async def retrying(send: Callable[[], Awaitable[bytes]], for_s: float, repeatable: bool) -> bytes:

@@ -4,12 +4,41 @@ import asyncio
 import contextlib
 import gc
 import logging
+import os
 import resource
 import signal
-from collections.abc import Callable, Mapping
+import threading
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any
 
+import uvloop
+
+from app.errors import StartupError
 from app.jobs.registry import load_registry
-from app.settings import Settings, WebSettings, WorkerSettings
+from app.logs import log_to_stderr
+from app.settings import Settings, WebSettings, WorkerSettings, load_dotenv
+
+EXIT_WITHIN_S = 2
+
+
+def start(command: Callable[[Mapping[str, str]], Coroutine[Any, Any, None]]) -> None:
+    async def run_and_leave() -> None:
+        environment = dict(os.environ)
+        os.environ.pop("WORKER_TOKEN", None)  # A handler may start a program by its own means.
+        await command(environment)
+        # A thread that a stopped handler left running would hold up the exit, and go on working.
+        timer = threading.Timer(EXIT_WITHIN_S, os._exit, [0])
+        timer.daemon = True
+        timer.start()
+
+    # Until a role has its own handler, Ctrl-C ends it at once, even while a thread is fetching.
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        load_dotenv()
+        log_to_stderr(Settings.read(os.environ).log_format)
+        uvloop.run(run_and_leave())
+    except StartupError as error:
+        raise SystemExit(f"Error: {error}") from None
 
 
 def on_stop_signal(callback: Callable[[], None]) -> None:

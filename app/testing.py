@@ -9,7 +9,8 @@ from collections.abc import AsyncIterator
 from app.both import running_both
 from app.client import Client
 from app.errors import did_you_mean
-from app.settings import EMBEDDED, SETTING_NAMES
+from app.setting_values import EMBEDDED
+from app.settings import SETTING_NAMES
 
 
 @contextlib.asynccontextmanager

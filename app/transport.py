@@ -13,13 +13,14 @@ import aiohttp
 import msgspec
 from yarl import URL
 
+from app.addresses import is_exposed, is_loopback
 from app.limits import MIB
-from app.settings import is_exposed, is_loopback
 from app.wire import ErrorBody, Problem
 
 Trust = SSLContext | aiohttp.Fingerprint | Literal[True]  # True is the system's own.
 CONNECT_TIMEOUT_S = 10
 SLOWEST_LINK_BYTES_PER_S = 10_000
+NEVER_LEFT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 _FITS_A_SOCKET_BYTES = 8192
 _encode = msgspec.json.Encoder().encode
 

@@ -9,7 +9,8 @@ from app.queue import health
 from app.queue.embedded import url_if_running
 from app.queue.migrate import MIGRATIONS
 from app.queue.visit import Visit, visiting
-from app.settings import EMBEDDED, WebSettings
+from app.setting_values import EMBEDDED
+from app.settings import WebSettings
 
 NOTIFY_WITHIN_S = 2
 ANSWER_WITHIN_S = 15

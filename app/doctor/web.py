@@ -8,11 +8,12 @@ from collections.abc import AsyncIterator, Callable, Iterator
 from datetime import UTC, datetime
 from functools import partial
 
+from app.addresses import is_loopback
 from app.doctor.findings import Finding, failed, ok, refused, warning
 from app.errors import StartupError
 from app.jobs.registry import Registry
 from app.keys import OUR_FOLDER
-from app.settings import WebSettings, is_loopback
+from app.settings import WebSettings
 from app.storage import open_store
 from app.storage.audit import fault_of
 from app.storage.store import NotInStore, Store, StoreUnavailable, UnusableKey

@@ -10,7 +10,8 @@ import asyncpg
 from app.errors import StartupError
 from app.queue.database import DATABASE_ERRORS, connect
 from app.queue.embedded import embedded_postgres, url_if_running
-from app.settings import EMBEDDED, WebSettings
+from app.setting_values import EMBEDDED
+from app.settings import WebSettings
 
 if TYPE_CHECKING:
     Visit = asyncpg.Connection[asyncpg.Record]

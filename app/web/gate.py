@@ -14,7 +14,8 @@ from aiohttp.typedefs import Handler, Middleware
 from app.limits import OverLimit, TooLarge
 from app.queue.attempts import MustDeclare
 from app.queue.database import UNAVAILABLE
-from app.settings import Network, WebSettings
+from app.setting_values import Network
+from app.settings import WebSettings
 from app.storage.store import StoreUnavailable, UnusableKey
 from app.web.bearers import BEARER, Bearer, Bearers
 from app.web.bearers import TokenKind as TokenKind

@@ -61,7 +61,7 @@ class Intake:
         most = max(len(waiting) // 2, CROWD)
         try:
             while waiting:
-                # Of a crowd only half go first, so that one half is answered while the other commits.
+                # Half a crowd goes first, so that one half is answered while the other commits.
                 count = min(len(waiting), MAX_REQUESTS_SHARING, most)
                 most = MAX_REQUESTS_SHARING
                 await self._commit_together([waiting.popleft() for _ in range(count)], waiting)

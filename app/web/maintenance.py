@@ -4,7 +4,7 @@ import functools
 import hashlib
 import hmac
 import logging
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 
 from aiohttp import web
 
@@ -14,12 +14,12 @@ from app.queue.database import Database
 from app.queue.maintenance import Down
 from app.web.hints import Hints
 from app.web.http import ApiError
+from app.web.leadership import Chore
 from app.web.mirror import READ_EVERY_S, Mirror
 from app.wire import JobSummary
 
 log = logging.getLogger("towline.web")
 RETRY_AFTER_S = 30
-Chore = Callable[[], Awaitable[float]]
 
 
 def digest(secret: str) -> bytes:

@@ -14,7 +14,8 @@ from app.jobs.registry import Registry
 from app.queue import upkeep
 from app.queue.database import Database, open_database
 from app.queue.embedded import embedded_postgres
-from app.settings import EMBEDDED, WebSettings
+from app.setting_values import EMBEDDED
+from app.settings import WebSettings
 from app.storage import open_store
 from app.tasks import background
 from app.web.admin_routes import AdminRoutes
@@ -40,6 +41,7 @@ from app.web.job_files import FileChecks
 from app.web.jobs.handlers import Handlers
 from app.web.jobs.runner import WebJobs
 from app.web.jobs.setup import pools_for, publish_types
+from app.web.leadership import Leadership
 from app.web.maintenance import Maintenance
 from app.web.metrics import MetricsRoute
 from app.web.openapi import openapi_route
@@ -97,8 +99,10 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             await schedules.publish(leads=leads)
             await publish_types(db, registry, settings, leads=leads)
 
+        leadership = Leadership(db, lease_s, publish)
         chores = Chores(
             db,
+            leadership,
             claims,
             outcomes,
             retention,
@@ -108,7 +112,6 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             hints,
             maintenance,
             lease_s,
-            publish,
         )
         handlers = Handlers(db, registry, limits, store, uploads, checks, hints)
         pools = pools_for(registry, settings, handlers, hooks.signing_keys)
@@ -147,7 +150,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
 
         application = build_application(settings, routes, traffic, bearers, maintenance)
         async with (
-            chores.taking_part(),
+            leadership.taking_part(),
             background(
                 listen=hints.listen_forever(settings.database_listen_url or url),
                 notify=hints.notify_forever(),

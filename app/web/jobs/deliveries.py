@@ -11,15 +11,14 @@ import aiohttp
 import msgspec
 from msgspec import Raw, Struct
 
+from app.addresses import is_exposed, web_address
 from app.errors import StartupError, did_you_mean
 from app.jobs.registry import Registry
 from app.jobs.sections import Destination
 from app.limits import excerpt
 from app.protocol import NULL, ClaimedJob, Report
 from app.queue.enqueue import JobRow
-from app.retrying import NEVER_LEFT
-from app.settings import is_exposed, web_address
-from app.transport import CONNECT_TIMEOUT_S, proxy_for
+from app.transport import CONNECT_TIMEOUT_S, NEVER_LEFT, proxy_for
 from app.web.http import ApiError
 from app.web.signatures import secret, signatures, signing_keys
 from app.wire import DEFAULT_PRIORITY, DEFAULT_QUEUE, delivery_type
