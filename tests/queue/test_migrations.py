@@ -1,12 +1,17 @@
 import asyncio
+import hashlib
+import json
 import subprocess
+import uuid
 import zipfile
 
 import asyncpg
 import pytest
-from support import ROOT, needs
+from stores import Folder
+from support import ROOT, needs, outcomes
 
 from app.errors import StartupError
+from app.keys import our_key
 from app.queue.database import open_database
 from app.queue.migrate import MIGRATIONS
 
@@ -108,3 +113,41 @@ async def test_what_the_first_release_stored_opens_whole(both, sql):
             ("done", 4, 4, None),
         ]
         assert (await client.get(5)).run_at and await client.enqueue("echo", key="a") == 1
+
+
+async def test_what_the_second_release_stored_opens_whole(both, sql, state_dir):
+    for file in sorted(MIGRATIONS.glob("000[12]_*.sql")):
+        await sql.execute(file.read_text())
+    file_id, sha256 = uuid.uuid4(), hashlib.sha256(b"kept").hexdigest()
+    Folder(state_dir / "files").put(our_key(file_id), b"kept")
+    given = {"inputs": {"source": {"name": "a", "id": str(file_id), "size": 4, "sha256": sha256}}}
+    await sql.execute(
+        f"""
+        INSERT INTO towline.migrations VALUES (1), (2);
+        INSERT INTO towline.files (id, size, ours, key, name, role, sha256)
+        VALUES ('{file_id}', 4, true, '{our_key(file_id)}', 'a', 'upload', '{sha256}');
+        SELECT towline.enqueue('{{echo}}', '{{default}}', '{{5}}', '{{3}}', '{{600}}', NULL, NULL,
+                               NULL, NULL, NULL, NULL, '{{a,b,c,d}}', '{{1,2,3,4}}');
+        SELECT towline.claim('{{echo}}', '{{1}}', NULL, 4, 4, 99, '{{}}', 7, 1, 0, 'old', NULL);
+        SELECT towline.end_attempts('{{1,2}}', '{{7,7}}', '{{done,failed}}', '{{11,NULL}}',
+                                    '{{NULL,oops}}', NULL);
+        SELECT towline.release('{{3}}', '{{7}}', 'lost', '{{silent}}', 0);
+        SELECT towline.enqueue('{{file.copy}}', '{{default}}', '{{5}}', '{{3}}', '{{600}}', NULL,
+                               NULL, NULL, NULL, NULL, ARRAY['{json.dumps(given)}'], NULL,
+                               ARRAY['{{}}']);
+        SELECT towline.hub_accept('k', 'app', '/app', 'default', 'Mail', 1, 60, '{{0}}', 0, '6', 9)
+        """
+    )
+    async with both(lease_seconds=0.5) as client:
+        jobs = [await client.wait(job_id, timeout=10) for job_id in (1, 2, 3, 4, 5)]
+        assert [(job.name, outcomes(job), job.result) for job in jobs[:4]] == [
+            ("a", ["done"], 11),
+            ("b", ["failed"], None),
+            ("c", ["lost", "done"], 3),
+            ("d", ["lost", "done"], 4),
+        ]
+        assert [one.size for one in jobs[4].files.values()] == [4]
+        assert [(one.slug, one.due) for one in await client.envs()] == [("app", 1)]
+        assert [job.id for job in (await client.jobs(status="done")).jobs] == [5, 4, 3, 1]
+        counts = (await client.stats()).jobs
+        assert (counts["done"], counts["failed"], counts["queued"]) == (4, 1, 1)
