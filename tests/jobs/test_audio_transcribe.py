@@ -96,7 +96,7 @@ async def test_progress_shows_how_much_has_been_transcribed(both, tmp_path):
 
         async def under_way():
             progress = (await client.get(job_id)).progress
-            return progress and 0 < progress.fraction < 1 and progress
+            return progress and 0 < (progress.fraction or 0) < 1 and progress
 
         progress = await until(under_way, within=60)
     reached, whole = map(

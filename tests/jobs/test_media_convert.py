@@ -325,6 +325,6 @@ async def test_progress_shows_while_it_runs(both, make, tmp_path):
 
         async def under_way():
             progress = (await client.get(job_id)).progress
-            return progress and 0.02 < progress.fraction < 0.9 and progress
+            return progress and 0.02 < (progress.fraction or 0) < 0.9 and progress
 
         assert "s converted" in (await until(under_way)).message
