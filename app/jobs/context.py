@@ -5,7 +5,7 @@ import errno
 import math
 import os
 import signal
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
@@ -14,6 +14,7 @@ from msgspec.structs import astuple
 from app.jobs import sandbox
 from app.jobs.failures import JobError, ProgramFailed, Snooze
 from app.jobs.job_type import JobType
+from app.jobs.live_output import Transcript
 from app.jobs.process import Finished, run_program
 from app.jobs.scratch import Scratch
 from app.jobs.watchdog_program import boot_clock
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from app.jobs.runner import Runner
 
 Argument = str | os.PathLike[str]
+_ENDED = "this job has ended, so it can start no more programs"
 
 
 class Started(NamedTuple):
@@ -151,16 +153,16 @@ class Context(JobFacts):
 
         `on_line` is given each line of its stdout as it comes.
         """
-        job_type, callers, caller = self._job_type, self._callers, asyncio.current_task()
-        if callers is None or caller is None:
-            raise RuntimeError("this job has ended, so it can start no more programs")
+        if self._callers is None:
+            raise RuntimeError(_ENDED)
+        job_type = self._job_type
         path = job_type.find_program(os.fspath(program))
         if path is None:
             raise FileNotFoundError(f"{program} is not installed; list it in the job's `requires`")
         argv = [path, *(os.fspath(part) for part in arguments)]
         if "\0" in "".join(argv):
             raise JobError("a program's argument cannot hold NUL; pass it on stdin", fatal=True)
-        cwd, variables = job_type.cwd, {**job_type.environment, "TOWLINE_JOB_ID": str(self.job_id)}
+        cwd, variables = job_type.cwd, {**job_type.environment}
         if job_type.options.sandbox:
             argv = sandbox.confined(argv, self.scratch)
             cwd = variables["HOME"] = variables["TMPDIR"] = str(self.scratch)
@@ -169,16 +171,12 @@ class Context(JobFacts):
         live = None
         if job_type.options.report_output:
             live = self._runner.output.of((self._job.job_id, self._job.token))
-        callers.append(caller)
         try:
-            done = await run_program(
-                [*job_type.launcher, *argv],
+            done = await self.run_exactly(
+                argv,
                 stdin=stdin.encode() if isinstance(stdin, str) else stdin,
                 env={**variables, **env} if env else variables,
                 cwd=cwd,
-                max_stdout_bytes=self._runner.limits.payload_bytes,
-                watchdog=self._runner.watchdog,
-                kill_at=self._start.kill_at,
                 on_line=on_line,
                 live=live,
             )
@@ -190,14 +188,59 @@ class Context(JobFacts):
                 "is a script, it needs a #! line that names an installed program, and Unix line "
                 "endings"
             ) from None
-        finally:
-            callers.remove(caller)
         if done.code == -signal.SIGKILL and boot_clock() > (self._start.kill_at or math.inf):
             raise JobError(f"Timeout: still running after {self._job.timeout:g} s")
         if check and done.code != 0:
             fatal = done.code in job_type.options.fatal_exit_codes
             raise ProgramFailed(done.code, done.output, fatal)
         return done
+
+    # The rest is for Towline's own job types.
+
+    @property
+    def job_type(self) -> JobType:
+        return self._job_type
+
+    @property
+    def timeout_s(self) -> float:
+        return self._job.timeout
+
+    @property
+    def retried_by_hand(self) -> bool:
+        """Known only to a type with rerun = false."""
+        return self._start.retried
+
+    async def run_exactly(
+        self,
+        argv: Sequence[str],
+        *,
+        stdin: bytes,
+        env: Mapping[str, str],
+        cwd: str,
+        timeout_s: float | None = None,
+        on_line: Callable[[str], object] | None = None,
+        live: Transcript | None = None,
+    ) -> Finished:
+        """What `run` comes down to: it ties a program to this attempt, and judges nothing."""
+        callers, caller = self._callers, asyncio.current_task()
+        if callers is None or caller is None:
+            raise RuntimeError(_ENDED)
+        callers.append(caller)
+        try:
+            return await run_program(
+                [*self._job_type.launcher, *argv],
+                stdin=stdin,
+                env={"TOWLINE_JOB_ID": str(self.job_id), **env},
+                cwd=cwd,
+                max_stdout_bytes=self._runner.limits.payload_bytes,
+                watchdog=self._runner.watchdog,
+                kill_at=self._start.kill_at,
+                timeout_s=timeout_s,
+                on_line=on_line,
+                live=live,
+            )
+        finally:
+            callers.remove(caller)
 
 
 class BlockingContext(JobFacts):

@@ -13,8 +13,7 @@ from app.jobs import laravel_apps
 from app.jobs.context import Context
 from app.jobs.failures import EndsAs, JobError
 from app.jobs.job_type import JobType, Options
-from app.jobs.process import TERM_GRACE_S, Finished, run_program
-from app.limits import MIB
+from app.jobs.process import TERM_GRACE_S, Finished
 from app.settings import WorkerSettings
 from app.wire import LARAVEL_JOB
 
@@ -34,7 +33,7 @@ class LaravelJob(Struct):
 
 
 async def _run(ctx: Context, stored: Raw) -> None:
-    job, settings = msgspec.json.decode(stored, type=LaravelJob), ctx._job_type.settings
+    job, settings = msgspec.json.decode(stored, type=LaravelJob), ctx.job_type.settings
     assert settings
     if not laravel_apps.is_under(root := settings.queue_worker_allowed_root, job.path):
         raise EndsAs("absent")
@@ -48,7 +47,7 @@ async def _run(ctx: Context, stored: Raw) -> None:
 
     last, until = ctx.attempt >= job.tries, job.retry_until
     expired = until is not None and int(time.time()) > until
-    if expired and ctx._start.retried:  # Whoever retried it by hand wants it to run.
+    if expired and ctx.retried_by_hand:  # Whoever did that wants it to run.
         last, expired = True, False
     mark = f"towline-{os.urandom(8).hex()}:"
     run: dict[str, object] = {
@@ -58,7 +57,7 @@ async def _run(ctx: Context, stored: Raw) -> None:
         "expired": expired,
         "mark": mark,
     }
-    run["timeout_at"] = time.time() + ctx._job.timeout - 0.05
+    run["timeout_at"] = time.time() + ctx.timeout_s - 0.05
     run["fail_on_timeout"] = last or job.fail_on_timeout
     done = await _start_child(ctx, job, app, php, msgspec.json.encode(run))
 
@@ -70,7 +69,7 @@ async def _run(ctx: Context, stored: Raw) -> None:
     if expired:
         raise JobError(f"{job.slug}: its retryUntil had passed, so it was not run", fatal=True)
     if done.timed_out:
-        problem = f"timed out after {ctx._job.timeout:g} s, and was killed"
+        problem = f"timed out after {ctx.timeout_s:g} s, and was killed"
     elif done.code == 0:
         problem = "exit code 0, but the job called fail()"
     elif state is None and _OUTDATED in "".join(output.split()) and ".php line" not in output:
@@ -86,19 +85,11 @@ async def _run(ctx: Context, stored: Raw) -> None:
 
 
 async def _start_child(ctx: Context, job: LaravelJob, app: str, php: str, run: bytes) -> Finished:
-    job_type = ctx._job_type
+    env = laravel_apps.child_environment(app, ctx.job_type.withheld) | ctx.job_type.options.env
+    stdin = b"%b\n%b" % (run, job.payload.encode())
     try:
-        return await run_program(
-            [*job_type.launcher, php, _CHILD],
-            stdin=b"%b\n%b" % (run, job.payload.encode()),
-            env=laravel_apps.child_environment(app, job_type.withheld)
-            | job_type.options.env
-            | {"TOWLINE_JOB_ID": str(ctx.job_id)},
-            cwd=app,
-            max_stdout_bytes=MIB,
-            watchdog=ctx._runner.watchdog,
-            kill_at=ctx._start.kill_at,
-            timeout_s=ctx._job.timeout,
+        return await ctx.run_exactly(
+            [php, _CHILD], stdin=stdin, env=env, cwd=app, timeout_s=ctx.timeout_s
         )
     except (FileNotFoundError, PermissionError) as error:
         problem = f"{php} could not start ({error.strerror}); check QUEUE_WORKER_PHP_BINARIES"
