@@ -197,7 +197,8 @@ def _entry(parcel: Parcel) -> _Entry:
 
 def _write(path: Path, content: bytes, outputs: list[Path]) -> None:
     for output in outputs:
-        sync(output)
+        with contextlib.suppress(FileNotFoundError):  # Delivered meanwhile, and so removed.
+            sync(output)
     if outputs:
         sync(path.parent)  # Their new names, before anything that refers to them.
     partial = path.with_suffix(".partial")
