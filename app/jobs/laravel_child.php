@@ -3,6 +3,27 @@
 // shown by ps. It also watches the job, since the client's exit code is 0 for a job that was
 // released or that failed itself, as for one that is done.
 
+// Compiled code depends on PHP's build, extensions and settings, and opcache checks only the version.
+// See laravel_cache.py.
+(static function () {
+    try {
+        if (!$mode = get_cfg_var('towline.cache')) {
+            return;
+        }
+        $file = get_cfg_var('opcache.file_cache').'/php';
+        $settings = ini_get_all(null, false);
+        unset($settings['opcache.file_cache'], $settings['opcache.file_update_protection']);
+        $built = [@filectime(PHP_BINARY), @filectime($settings['extension_dir'])];
+        $setup = md5(serialize([$built, get_loaded_extensions(), $settings]));
+        if ($mode === 'fill' ? @file_put_contents($file, $setup) : @file_get_contents($file) === $setup) {
+            return;
+        }
+        @unlink($file);
+    } catch (Error $disabledInPhpIni) {
+    }
+    ini_set('opcache.enable', '0');
+})();
+
 (static function () {
     $run = json_decode(fgets(STDIN), true);
     $payload = stream_get_contents(STDIN);

@@ -85,12 +85,15 @@ async def _run(ctx: Context, stored: Raw) -> None:
 
 
 async def _start_child(ctx: Context, job: LaravelJob, app: str, php: str, run: bytes) -> Finished:
+    from app.jobs.laravel_cache import CACHES  # Not for an idle worker.
+
     env = laravel_apps.child_environment(app, ctx.job_type.withheld) | ctx.job_type.options.env
     stdin = b"%b\n%b" % (run, job.payload.encode())
     try:
-        return await ctx.run_exactly(
-            [php, _CHILD], stdin=stdin, env=env, cwd=app, timeout_s=ctx.timeout_s
-        )
+        async with CACHES.flags(app, php, lambda: ctx.scratch) as flags:
+            return await ctx.run_exactly(
+                [php, *flags, _CHILD], stdin=stdin, env=env, cwd=app, timeout_s=ctx.timeout_s
+            )
     except (FileNotFoundError, PermissionError) as error:
         problem = f"{php} could not start ({error.strerror}); check QUEUE_WORKER_PHP_BINARIES"
         raise JobError(f"{job.slug}: {problem}") from None
