@@ -1,6 +1,6 @@
 """The routes under /v1, for those who post jobs."""
 
-import zlib
+import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated
@@ -209,12 +209,14 @@ class ProducerRoutes:
 
 
 def _receipt_key(request: web.Request, body: str) -> str | None:
-    """With the body's checksum, so that a key used twice by mistake does not swallow a job."""
+    """With the token and the body, so that a key used twice by mistake does not swallow a job."""
     if not (given := request.headers.get(IDEMPOTENCY_HEADER)):
         return None
     if not (len(given) <= 200 and given.isascii() and given.isprintable()):
         raise invalid(f"{IDEMPOTENCY_HEADER} must be up to 200 ASCII characters, such as a UUID")
-    return f"{given}{zlib.crc32(body.encode()):08x}"
+    whose = hashlib.sha256(f"{request[BEARER].name or ''} ".encode())
+    whose.update(body.encode())
+    return given + whose.hexdigest()[:16]
 
 
 def job_id_of(request: web.Request) -> int:

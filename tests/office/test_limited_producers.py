@@ -98,3 +98,12 @@ async def test_a_key_a_chain_or_a_delivery_shows_it_nothing_of_others(web, crm):
     assert (await web.post("/v1/pause", {"queue": "default"}, token=token)).status == 403
     named = await create(web, "crm", "producer", types=["send:crm"])
     assert (await web.get(f"/v1/jobs/{delivery.id}", token=named)).status == 200
+
+
+async def test_an_idempotency_key_is_each_tokens_own(web):
+    async def post(token):
+        answer = await web.post("/v1/jobs", INSIDE, token=token, headers={"Idempotency-Key": "1"})
+        return answer.json["id"]
+
+    named = [await create(web, name, "producer", types=["echo"]) for name in ("shop", "bank")]
+    assert [await post(token) for token in [None, *named] * 2] == [1, 2, 3] * 2
