@@ -1,6 +1,7 @@
 """The batch protocol that our own worker speaks."""
 
 import contextlib
+import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import TypeVar
@@ -38,9 +39,10 @@ from app.web.hints import Hints
 from app.web.http import ENVELOPE_BYTES, ApiError, LateAnswer, Shape, answer, read_text
 from app.web.hub import Hub
 from app.web.outcomes import Outcomes
-from app.wire import LARAVEL_JOB, MAX_WAIT_S
+from app.wire import DELIVERY_PREFIX, LARAVEL_JOB, MAX_WAIT_S
 
 T = TypeVar("T")
+_WEB_SIDE = re.compile(f"{DELIVERY_PREFIX}.+|.+:on_(done|failed)")
 
 
 class _Versioned(Struct):
@@ -83,7 +85,9 @@ class WorkerRoutes:
 
     async def claim_batch(self, request: web.Request) -> web.StreamResponse:
         ask = _versioned(_CLAIM, await read_text(request))
-        for name in self._on_web.intersection(ask.costs):
+        # A delivery or a decision stays the web's once it has left the job files.
+        gone = filter(_WEB_SIDE.fullmatch, ask.costs.keys() - self.registry.keys())
+        for name in self._on_web.intersection(ask.costs).union(gone):
             del ask.costs[name]
         claim = Claim(
             ask.worker,
