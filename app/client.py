@@ -32,6 +32,7 @@ from app.wire import (
     ENDED,
     IDEMPOTENCY_HEADER,
     MAX_WAIT_S,
+    RECEIPTS_KEPT_S,
     Accepted,
     AcceptedBatch,
     Environment,
@@ -306,7 +307,9 @@ class Client:
     def _post_once(self, answer: type[T], path: str, body: object) -> Awaitable[T]:
         # The time comes first, so that the web's index of these keys grows at one end.
         key = {IDEMPOTENCY_HEADER: f"{time.time_ns():x}{os.urandom(8).hex()}"}
-        return self._call(answer, "POST", path, body, headers=key, repeatable=True)
+        return self._call(
+            answer, "POST", path, body, headers=key, repeatable=True, safe_for_s=RECEIPTS_KEPT_S / 2
+        )
 
     def _connected(self) -> Transport:
         """Made here, since it needs a running loop and a Client may be made at import."""
@@ -326,6 +329,7 @@ class Client:
         headers: Mapping[str, str] | None = None,
         wait_s: float = 0,
         repeatable: bool = False,
+        safe_for_s: float = math.inf,
     ) -> T:
         if not isinstance(body, bytes | None):  # Once, so that a resend is the same to the byte.
             body = msgspec.json.encode(body)
@@ -338,7 +342,7 @@ class Client:
             headers=headers,
             silence_s=wait_s + SILENCE_S,
         )
-        content = await retrying(send, self.retry_for, repeatable or method == "GET")
+        content = await retrying(send, self.retry_for, repeatable or method == "GET", safe_for_s)
         decoded: T = _decoder(answer, self.parse_float).decode(content)
         return decoded
 

@@ -9,17 +9,19 @@ import aiohttp
 
 from app.tasks import reconnect_delays
 from app.transport import Refused
-from app.wire import RECEIPTS_KEPT_S
 
 _NOT_NOW = (429, 502, 503, 504)
 _NOT_OUR_WEB = (aiohttp.ClientSSLError, aiohttp.ServerFingerprintMismatch, aiohttp.InvalidURL)
 NEVER_LEFT = (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError)
 
 
-async def retrying(send: Callable[[], Awaitable[bytes]], for_s: float, repeatable: bool) -> bytes:
+async def retrying(
+    send: Callable[[], Awaitable[bytes]], for_s: float, repeatable: bool, safe_for_s: float
+) -> bytes:
     """Goes on for `for_s` after the first failure, and then raises the last.
 
-    What is not `repeatable` is sent again only if it never left.
+    What is not `repeatable` is sent again only if it never left, and nothing is once
+    `safe_for_s` has passed since the first try.
     """
     began, give_up_at, delays = time.time(), math.inf, None
     while True:
@@ -34,7 +36,7 @@ async def retrying(send: Callable[[], Awaitable[bytes]], for_s: float, repeatabl
                 raise
             await asyncio.sleep(min(asked_s + next(delays), left_s))
             # By the wall clock, which also runs while a laptop sleeps.
-            if time.time() > began + RECEIPTS_KEPT_S / 2:
+            if time.time() > began + safe_for_s:
                 raise
 
 

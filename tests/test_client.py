@@ -1,11 +1,16 @@
 import asyncio
+import itertools
 import re
 import sys
+import time
+import types
+import zlib
 
 import aiohttp.web
 import pytest
 from support import API_TOKEN, ROOT, http, needs, relay
 
+from app import retrying
 from app.client import Client, NewJob, Refused
 from app.queue import receipts
 
@@ -74,6 +79,32 @@ async def test_the_header_holds_across_webs_for_one_body_and_one_hour(start_web,
         answers[0].json["id"],
     )
     assert await receipts.forget_old(db, 10) == 1
+
+
+async def test_two_bodies_with_one_checksum_are_two_jobs(start_web):
+    bodies = [b'{"type": "noop", "payload": "%b"}' % word for word in (b"plumless", b"buckeroo")]
+    assert zlib.crc32(bodies[0]) == zlib.crc32(bodies[1])
+    async with start_web() as web:
+        key = {"Idempotency-Key": "k"}
+        posts = [await web.post("/v1/jobs", body, headers=key) for body in bodies]
+    assert [post.json["id"] for post in posts] == [1, 2]
+
+
+async def test_after_a_long_sleep_a_wait_goes_on_and_a_post_does_not(start_web, monkeypatch):
+    """By then the web may have forgotten the post's Idempotency-Key."""
+    hours, tries = itertools.count(step=3600), itertools.count()
+    clock = types.SimpleNamespace(time=lambda: next(hours), monotonic=time.monotonic)
+    monkeypatch.setattr(retrying, "time", clock)
+
+    async def every_other(path, body, forward):
+        return await forward() if next(tries) % 2 else aiohttp.web.Response(status=502)
+
+    async with start_web() as web, relay(web.url, every_other) as url:
+        await web.client.cancel(job_id := await web.client.enqueue("noop"))
+        async with Client(url, API_TOKEN) as client:
+            assert (await client.wait(job_id)).status == "cancelled"
+            with pytest.raises(Refused, match="502"):
+                await client.enqueue("noop")
 
 
 @pytest.mark.parametrize(
