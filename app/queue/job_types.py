@@ -65,6 +65,11 @@ async def publish(
         )
 
 
+async def names(db: Database) -> set[str]:
+    """Of every type that a web has had."""
+    return {row[0] for row in await db.queries.fetch("SELECT name FROM towline.job_types")}
+
+
 class Room(NamedTuple):
     by_limit: int | None
     by_rate: int | None

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from app.access import CreatedToken, MaintenanceState, NewToken, TokenInfo
 from app.errors import did_you_mean
-from app.queue import maintenance, tokens
+from app.queue import job_types, maintenance, tokens
 from app.queue.database import Database
 from app.web.http import ApiError, invalid
 from app.web.maintenance import digest
@@ -41,6 +41,11 @@ class Admin:
     async def create_token(self, new: NewToken) -> CreatedToken:
         if new.kind == "reader" and (new.types or new.queues):
             raise invalid("a reader sees the figures of all jobs; give it no types or queues")
+        known = await job_types.names(self.db)  # Empty until a web has started.
+        if known and (unknown := set(new.types or ()) - known):
+            fix = did_you_mean(name := min(unknown), known)
+            message = f'the type "{name}" is not in the web\'s APP_JOBS; {fix}'
+            raise ApiError(422, "unknown_type", message)
         token = TOKEN_PREFIX + secrets.token_hex(24)
         if not (info := await tokens.create(self.db, new, digest(token))):
             message = f'there is a token named "{new.name}"; revoke it first, or use another name'

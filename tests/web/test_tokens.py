@@ -7,9 +7,11 @@ import pytest
 from admin_support import ADMIN, create, revoke, towline
 from support import WORKER_TOKEN, becomes, run, until, working
 
+from app.access import NewToken
 from app.protocol import VERSION
 from app.queue import tokens
 from app.web import mirror
+from app.web.admin import Admin
 from app.web.hints import Hints
 
 
@@ -101,6 +103,20 @@ async def test_a_limited_worker_is_handed_nothing_else(start):
                 assert "no online worker" in (await web.client.get(job_id)).waiting_for
 
 
+@pytest.mark.parametrize("job_type", ["send:gone", "gone:on_done"])
+async def test_no_worker_gets_a_web_side_job_whose_definition_has_gone(start, sql, job_type):
+    async with start() as web:
+        await web.client.enqueue("echo")
+        for table in ("jobs", "ready"):
+            await sql.execute(f"UPDATE towline.{table} SET type = $1", job_type)
+        assert await claim(web, WORKER_TOKEN, types=[job_type]) == []
+
+
+async def test_types_are_taken_on_trust_until_a_web_has_started(db):
+    admin = Admin(db, announce=lambda: asyncio.sleep(0))
+    assert (await admin.create_token(NewToken("w", "worker", ["later"]))).types == ["later"]
+
+
 @pytest.mark.parametrize("shared", ["neither", "owner", "other"])
 async def test_a_worker_cannot_touch_the_job_of_another_even_knowing_its_ids(start, sql, shared):
     async with start() as web:
@@ -176,6 +192,8 @@ async def test_the_commands(start, database_url, via):
         assert "echo,noop" in (await token("list"))[1]
         code, _, err = await token("create", "a b", "--kind=worker")
         assert code == 2 and "name must be" in err
+        code, _, err = await token("create", "typo", "--kind=worker", "--type=noop,ecko")
+        assert code == 5 and '"ecko"' in err and 'did you mean "echo"' in err
         code, _, err = await token("revoke", "shpo")
         assert code == 5 and 'did you mean "shop"' in err
         assert json.loads((await token("revoke", "shop", "--json"))[1])["revoked_at"]
