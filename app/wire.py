@@ -326,6 +326,7 @@ class Stats(Struct):
     paused: list[Pause]
     workers: list[WorkerInfo]
     alerts: list[Alert] = []
+    down_since: datetime | None = None  # For maintenance.
 
 
 class Environment(Struct):

@@ -26,7 +26,11 @@ def status(as_json: bool) -> None:
 
     url, stats = ask(read)
     online = [worker for worker in stats.workers if worker.online]
-    troubles = [alert.text for alert in stats.alerts]
+    troubles = []
+    if stats.down_since:
+        since = words.clock(stats.down_since)
+        troubles.append(f"Towline is down for maintenance, since {since}; `towline up` ends that")
+    troubles += [alert.text for alert in stats.alerts]
     troubles += [f"{worker.name} {trouble}" for worker in online if (trouble := _trouble(worker))]
     if stats.jobs["queued"] and not online:
         troubles.append("jobs are queued, and no worker is online")

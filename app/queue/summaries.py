@@ -1,5 +1,6 @@
 """Summaries of the history: how many jobs each type and queue has, and what ended when."""
 
+from collections import Counter
 from collections.abc import Collection
 from datetime import datetime
 from typing import NamedTuple
@@ -77,7 +78,10 @@ async def census(db: Database) -> Census:
 
 
 class Front(NamedTuple):
-    """The job that has waited longest, among the first in their lanes of one type and queue."""
+    """The job that has waited longest, among the first in their lanes of one type and queue.
+
+    Paused groups have a front of their own, so that they hide no other wait.
+    """
 
     type: str
     queue: str
@@ -100,9 +104,12 @@ async def fronts(db: Database, pairs: Collection[tuple[str, str]]) -> list[Front
                 ORDER BY type, queue, priority, seat, job_id LIMIT 1) next
             WHERE lanes < $3 AND (next.type, next.queue) = (w.type, w.queue)
         )
-        SELECT DISTINCT ON (type, queue) type, queue, job_id,
+        SELECT DISTINCT ON (type, queue, paused) type, queue, job_id,
                (SELECT since FROM towline.waits WHERE id = job_id) AS since
-        FROM walk WHERE job_id IS NOT NULL ORDER BY type, queue, since
+        FROM walk, LATERAL (SELECT EXISTS (
+            SELECT FROM towline.pauses WHERE scope = 'group' AND towline.seat(name) = seat
+        )) its_group (paused)
+        WHERE job_id IS NOT NULL ORDER BY type, queue, paused, since
         """,
         [job_type for job_type, _ in pairs],
         [queue for _, queue in pairs],
@@ -165,6 +172,21 @@ async def ended(db: Database, step_s: int, since: datetime) -> list[Ended]:
         since,
     )
     return [Ended(*row) for row in rows]
+
+
+async def still_failed(db: Database, since: datetime, at_most: int) -> Counter[str]:
+    """By type, the latest jobs that have failed and have not been retried."""
+    rows = await db.scans.fetch(
+        """
+        SELECT (SELECT type FROM towline.jobs WHERE id = job_id), count(*) FROM (
+            SELECT job_id FROM towline.finished WHERE status = 'failed' AND finished_at > $1
+            ORDER BY finished_at DESC LIMIT $2) latest
+        GROUP BY 1 ORDER BY 1
+        """,
+        since,
+        at_most,
+    )
+    return Counter({row[0]: row[1] for row in rows})
 
 
 async def held(db: Database, each: int) -> list[int]:

@@ -25,9 +25,7 @@ class HubRoute:
     db: Database
     settings: WebSettings
     hints: Hints
-
-    def __post_init__(self) -> None:
-        self._gate = Gate(self.settings)
+    gate: Gate
 
     def routes(self) -> list[Route]:
         path = f"{self.settings.queue_worker_route_prefix}/jobs"
@@ -70,11 +68,11 @@ class HubRoute:
         settings = self.settings
         if request.method != "POST":
             raise ApiError(405, "wrong_method", "this path takes POST", {"Allow": "POST"})
-        if stranger := self._gate.outsider(request, settings.queue_worker_allowed_ips):
+        if stranger := self.gate.outsider(request, settings.queue_worker_allowed_ips):
             raise ApiError(403, "forbidden", f"{stranger} is not in QUEUE_WORKER_ALLOWED_IPS")
         wanted = settings.queue_worker_require_https
         if settings.require_https if wanted is None else wanted:
-            self._gate.insist_on_https(request)
+            self.gate.insist_on_https(request)
         if not settings.queue_worker_token:
             raise ApiError(403, "forbidden", "QUEUE_WORKER_TOKEN is not set on the hub")
         given = request.headers.get("X-Laravel-Queue-Token", "")

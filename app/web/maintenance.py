@@ -4,7 +4,7 @@ import functools
 import hashlib
 import hmac
 import logging
-from collections.abc import Awaitable, Callable, Collection, Iterable
+from collections.abc import Awaitable, Callable, Collection
 
 from aiohttp import web
 
@@ -15,7 +15,6 @@ from app.queue.maintenance import Down
 from app.web.hints import Hints
 from app.web.http import ApiError
 from app.web.mirror import READ_EVERY_S, Mirror
-from app.wire import JobSummary
 
 log = logging.getLogger("towline.web")
 RETRY_AFTER_S = 30
@@ -53,11 +52,10 @@ class Maintenance(Mirror[Down | None]):
             await maintenance.mark_trials(self._db, job_ids)
             self._hints.send("ready")
 
-    async def say_why_waiting(self, shown: Iterable[JobSummary]) -> None:
-        queued = {job.id: job for job in shown if job.status == "queued"}
-        if queued and await self.current():
-            for job_id in queued.keys() - await maintenance.trials_among(self._db, list(queued)):
-                queued[job_id].waiting_for = "the end of maintenance (towline up)"
+    async def held_among(self, queued_ids: set[int]) -> set[int]:
+        if not await self.current():
+            return set()
+        return queued_ids - await maintenance.trials_among(self._db, list(queued_ids))
 
     def while_up(self, chore: Chore) -> Chore:
         @functools.wraps(chore)

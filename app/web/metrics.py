@@ -86,8 +86,10 @@ class MetricsRoute:
         for status, (ever, _) in endings.items():
             ended.add_metric([status], ever)
         kept = {status: count for status, (_, count) in endings.items()}
+        is_down = await self._overview.down_since() is not None
         return [
             ended,
+            _one("maintenance", "Whether it is down for maintenance.", is_down),
             _by("jobs_kept", "Ended jobs that are still kept.", "status", kept),
             *_of_workers(await self._overview.workers()),
             _one("pauses", "Paused types, queues and groups.", len(await self._overview.paused())),

@@ -8,6 +8,12 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No Towline web answers, or its database does not.
+      - alert: TowlineLeftInMaintenance
+        expr: max by (job) (towline_maintenance) > 0
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: Towline has been down for maintenance for an hour. `towline up` ends that.
       - alert: TowlineNoWorker
         expr: >-
           max by (job) (towline_workers_online) == 0

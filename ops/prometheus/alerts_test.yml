@@ -18,6 +18,7 @@ tests:
     input_series:
       - {series: 'up{job="towline"}', values: 0x70}
       - {series: 'towline_workers_online{job="towline"}', values: 0x70}
+      - {series: 'towline_maintenance{job="towline"}', values: 1x70}
       - {series: 'towline_workers_blocked{job="towline"}', values: 1x70}
       - {series: 'towline_workers_drifted{job="towline"}', values: 1x70}
       - {series: 'towline_jobs_ready{job="towline", type="noop"}', values: 1x70}
@@ -27,4 +28,4 @@ tests:
     promql_expr_test:
       - expr: count(ALERTS{alertstate="firing"})
         eval_time: 65m
-        exp_samples: [{labels: '{}', value: 6}]
+        exp_samples: [{labels: '{}', value: 7}]

@@ -9,7 +9,7 @@ from support import ROOT, becomes, needs, working
 from visitor import ADMIN_TOKEN, Visitor, cookie_of, fail, words
 
 from app.client import NewJob
-from app.web.dashboard import actions
+from app.web.dashboard import actions, charts
 from app.web.dashboard.rendering import compact, duration
 
 
@@ -26,7 +26,7 @@ async def test_the_overview_says_what_is_wrong_until_it_is_mended(web, visitor):
     async with working(web.url):
         await visitor.waits_for("/", "1 job failed in the last 24 hours 1 flaky")
         for period in ("hour", "day", "week"):
-            assert "0 done 1 failed 0 cancelled" in await visitor.reads(f"/?period={period}")
+            await visitor.waits_for(f"/?period={period}", "0 done 1 failed 0 cancelled")
         assert "0 done 0 failed" in await visitor.reads("/?type=echo")
         await visitor.post("/do/pause", scope="type", name="flaky")
         await visitor.post("/do/retry", id=job_id)
@@ -75,6 +75,18 @@ async def test_a_wide_payload_is_cut_on_the_page_and_whole_in_its_download(web, 
     page = await visitor.get(f"/jobs/{job_id}")
     assert len(page.body) < 50_000 and "This is the start of 7.7 MiB" in words(page)
     assert (await visitor.get(f"/jobs/{job_id}/payload.json")).json == payload
+
+
+async def test_an_error_is_shown_without_its_terminal_codes(web, visitor):
+    job_id = await fail(web, "\x1b[31mno \x1b]8;;file:///a\x1b\\such\x1b]8;;\a file\x1b[0m")
+    for path in ("/", "/jobs", f"/jobs/{job_id}"):
+        assert " no such file " in await visitor.reads(path) + " "
+
+
+def test_a_point_with_no_neighbour_is_a_dot():
+    one = charts.Spread(1, 2)
+    lines = charts.Lines([(None, spread) for spread in (one, None, one, one, None, one)], one, 2)
+    assert lines.dots("median_s") == "M0.5 50.0h0M5.5 50.0h0"
 
 
 async def test_acting_on_all_keeps_to_the_filter_the_bound_and_what_was_seen(

@@ -177,9 +177,9 @@ async def test_summaries_go_when_their_jobs_and_their_time_do(db, sql):
 
 
 async def test_a_history_from_before_the_summaries_is_listed_and_counted(sql, database_url):
-    for file in sorted(MIGRATIONS.glob("000[123]_*.sql")):
+    for file in sorted(MIGRATIONS.glob("000[12]_*.sql")):
         await sql.execute(file.read_text())
-    await sql.execute("INSERT INTO towline.migrations VALUES (1), (2), (3)")
+    await sql.execute("INSERT INTO towline.migrations VALUES (1), (2)")
     await sql.execute(ADD, 5000)
     await finish(sql, range(1, 4000))
     async with open_database(database_url) as db:

@@ -132,6 +132,19 @@ async def test_the_commands_wait_for_running_jobs(start):
         assert (await towline("up", **env))[0] == 0 and not await is_refusing(web)
 
 
+async def test_status_says_so_and_towline_secret_lets_a_command_in(start):
+    async with start() as web:
+        env = {"TOWLINE_URL": web.url, "TOWLINE_TOKEN": API_TOKEN}
+        assert (await towline("status", **env))[0] == 0
+        await down(web, "sesame")
+        code, out, _ = await towline("status", **env)
+        assert code == 1 and "down for maintenance" in out
+        code, _, err = await towline("submit", "echo", **env, TOWLINE_SECRET="wrong")
+        assert code and "is not its secret" in err
+        code, out, _ = await towline("submit", "echo", **env, TOWLINE_SECRET=" sesame\r")
+        assert code == 0 and (await web.claim(types=["echo"]))["job_id"] == int(out)
+
+
 async def test_a_database_is_put_down_before_any_web_starts(start, db, database_url):
     code, out, err = await towline("down", "--secret", "sesame", DATABASE_URL=database_url)
     assert code == 0 and 'the database "test_' in out, err

@@ -31,6 +31,15 @@ async def test_it_needs_the_admins_token_or_a_readers(start_web):
         assert (await web.get("/metrics")).status == 403
         made = await web.post("/v1/tokens", {"name": "prometheus", "kind": "reader"}, token=ADMIN)
         assert (await web.get("/metrics", token=made.json["token"])).status == 200
+        await http(web.url, "DELETE", "/v1/tokens/prometheus", token=ADMIN)
+        assert (await web.get("/metrics", token=made.json["token"])).status == 401
+
+
+async def test_it_shows_maintenance(start_web):
+    async with start_web(admin_token=ADMIN) as web:
+        for path, value in (("/v1/down", 1), ("/v1/up", 0)):
+            await web.post(path, token=ADMIN)
+            assert samples(await scrape(web.url))["towline_maintenance",] == value
 
 
 async def test_every_web_gives_the_same_true_figures(start_web, sql):

@@ -7,9 +7,11 @@ from typing import Literal, NamedTuple
 
 from app.web.dashboard.backlog import Backlog
 from app.web.dashboard.rendering import ago, counted, duration, link
+from app.web.waiting import Why
 from app.wire import DELIVERY_PREFIX, Alert, JobSummary, Pause, WorkerInfo
 
 LONG_WAIT = timedelta(minutes=5)
+MOST_FAILURES = 2000  # Counting them all could take seconds.
 _SECOND = timedelta(seconds=1)
 _MISSED_FOR = timedelta(days=1)
 
@@ -21,6 +23,12 @@ class Concern(NamedTuple):
     href: str
 
 
+def of_maintenance(down_since: datetime | None, now: datetime) -> Iterator[Concern]:
+    if down_since:
+        why = f"For {duration(max((now - down_since) // _SECOND, 1))}; jobs wait until you run towline up"
+        yield Concern("bad", "Towline is down for maintenance", why, "/jobs?status=queued")
+
+
 def of_alerts(alerts: Iterable[Alert], now: datetime) -> Iterator[Concern]:
     pages = {"worker_offline": "/workers", "failures": "/jobs?status=failed"}
     for alert in alerts:
@@ -28,33 +36,28 @@ def of_alerts(alerts: Iterable[Alert], now: datetime) -> Iterator[Concern]:
         yield Concern("bad", alert.text, f"An alert, raised {ago(alert.since, now)}", href)
 
 
-def of_waits(backlog: Backlog, first: Iterable[JobSummary], now: datetime) -> Iterator[Concern]:
-    """`first` has the jobs of the backlog's fronts, each with why it waits."""
-    reasons = {job.id: job.waiting_for for job in first}
+def of_waits(backlog: Backlog, reasons: Mapping[int, Why], now: datetime) -> Iterator[Concern]:
     queued = {(c.type, c.queue): c.jobs for c in backlog.census.counts if c.status == "queued"}
     for front in backlog.fronts:
-        if not (why := reasons.get(front.job_id)) or why.endswith("is paused"):
+        if not (why := reasons.get(front.job_id)) or why.kind == "paused":
             continue
-        unserved, waited = why.startswith("no online"), now - front.since
+        unserved, waited = why.kind == "unserved", now - front.since
         if unserved or waited > LONG_WAIT:
             jobs = counted(queued[front.type, front.queue], f"{front.type} job")
             yield Concern(
                 "bad" if unserved else "warn",
                 f"{jobs} queued, the oldest for {duration(max(waited // _SECOND, 1))}",
-                f"Waiting: {why}",
+                f"Waiting: {why.words}",
                 link("/jobs", status="queued", type=front.type, queue=front.queue),
             )
 
 
-def of_failures(backlog: Backlog) -> Iterator[Concern]:
-    """Retrying a type's failed jobs ends the concern, though the chart still shows them."""
-    failed = Counter[str]()
-    for ended in backlog.ended:
-        failed[ended.type] += ended.jobs if ended.status == "failed" else 0
-    if failed := failed & backlog.by_type("failed"):
+def of_failures(failed: Counter[str]) -> Iterator[Concern]:
+    if failed:
+        jobs = "At least " * (failed.total() >= MOST_FAILURES) + counted(failed.total(), "job")
         yield Concern(
             "bad",
-            f"{counted(failed.total(), 'job')} failed in the last 24 hours",
+            f"{jobs} failed in the last 24 hours",
             ", ".join(f"{jobs:,} {job_type}" for job_type, jobs in failed.most_common(4))
             + (", and others" if len(failed) > 4 else ""),
             link("/jobs", status="failed", type=min(failed) if len(failed) == 1 else None),

@@ -1,6 +1,7 @@
 """Tallies turned into what the chart templates draw. Heights are percentages."""
 
 import math
+import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime, timedelta
@@ -58,6 +59,10 @@ class Lines(NamedTuple):
                 moves.append(f"L{point}" if joined else f"M{point}h0")
             joined = spread is not None
         return "".join(moves)
+
+    def dots(self, figure: str) -> str:
+        """The points with no neighbour. On a quiet system that is all of them."""
+        return "".join(re.findall("M[^ML]*h0(?!L)", self.path(figure)))
 
 
 def bars(starts: Sequence[datetime], ended: Iterable[tuple[datetime, str, int]]) -> Bars:

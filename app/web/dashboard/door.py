@@ -10,11 +10,11 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from multidict import MultiDict
 
-from app.settings import WebSettings
 from app.web.dashboard import passes
 from app.web.dashboard.rendering import HEADERS, render
 from app.web.gate import Gate, as_api_error
 from app.web.http import ApiError, read_text
+from app.web.maintenance import Maintenance
 
 _PASS, _NOTICE = "towline", "towline-notice"
 _REFRESH = "Towline-Refresh"  # The script's header, when it fetches a page that is already shown.
@@ -38,8 +38,8 @@ Action = Callable[[Form], Awaitable[Done]]
 
 
 class Door:
-    def __init__(self, settings: WebSettings) -> None:
-        self._gate, self._token = Gate(settings), settings.admin_token
+    def __init__(self, gate: Gate, token: str | None, maintenance: Maintenance) -> None:
+        self._gate, self._token, self._maintenance = gate, token, maintenance
 
     def view(self, show: View) -> Handler:
         async def handle(request: web.Request) -> web.StreamResponse:
@@ -121,8 +121,9 @@ class Door:
         self, request: web.Request, template: str, status: int = 200, /, **values: Any
     ) -> web.Response:
         here = request.rel_url.without_query_params("shown")
-        text = render(template, {"form_key": self._form_key(request), "here": here, **values})
-        body = text.encode(errors="replace")
+        is_down = self._maintenance.value is not None
+        frame = {"form_key": self._form_key(request), "here": here, "is_down": is_down}
+        body = render(template, frame | values).encode(errors="replace")
         return web.Response(
             body=body, status=status, content_type="text/html", charset="utf-8", headers=HEADERS
         )

@@ -2,7 +2,7 @@
 
 import asyncio
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Annotated, Literal
 
 from aiohttp import web
@@ -43,7 +43,7 @@ class HomePage:
         starts = period.starts(now)
         stats, backlog, tallies, failures = await asyncio.gather(
             self.overview.stats(),
-            Backlog.read(self.db, charts.PERIODS["day"], now),
+            Backlog.read(self.db, charts.PERIODS["hour"], now),
             summaries.activity(self.db, period.step_s, starts[0], query.type, query.queue),
             Filter(status="failed").newest(self.db, _FAILURES),
         )
@@ -64,7 +64,8 @@ class HomePage:
 
     async def _concerns(self, stats: Stats, backlog: Backlog, now: datetime) -> list[Concern]:
         first = await jobs.summaries(self.db, [front.job_id for front in backlog.fronts])
-        await self.overview.say_why_waiting(first)
+        reasons = await self.overview.say_why_waiting(first)
+        failed = await summaries.still_failed(self.db, now - timedelta(1), attention.MOST_FAILURES)
         retrying = []
         for job_type in backlog.by_type("queued"):
             if job_type.startswith(DELIVERY_PREFIX):
@@ -72,10 +73,11 @@ class HomePage:
                 retrying += [job for job in queued if job.attempts][:1]
         answers = await summaries.last_words(self.db, retrying)
         return attention.worst_first(
+            attention.of_maintenance(stats.down_since, now),
             attention.of_alerts(stats.alerts, now),
             attention.of_workers(stats.workers, stats.alerts, now),
-            attention.of_waits(backlog, first, now),
-            attention.of_failures(backlog),
+            attention.of_waits(backlog, reasons, now),
+            attention.of_failures(failed),
             attention.of_deliveries(backlog, retrying, answers),
             attention.of_pauses(stats.paused),
         )

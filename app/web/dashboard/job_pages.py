@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import re
 import uuid
 from collections import Counter
 from dataclasses import dataclass
@@ -18,7 +17,7 @@ from app.queue.database import Database
 from app.storage.store import Store
 from app.web.control import no_such_job
 from app.web.dashboard.door import Page
-from app.web.dashboard.rendering import HEADERS, link
+from app.web.dashboard.rendering import HEADERS, as_printed, link
 from app.web.downloads import send_file
 from app.web.http import ApiError, Shape
 from app.web.overview import Overview
@@ -27,7 +26,6 @@ from app.wire import Job, JobSummary, Name, Status
 PAGE_JOBS = 50
 _SHOWN_BYTES = 32 * 1024
 _LARGEST_ID = 2**63 - 1
-_TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]")
 _JSON_PARTS = ("payload", "result", "meta")
 
 
@@ -144,13 +142,11 @@ class JobPages:
         raise ApiError(404, "not_found", f"job {job.id} has no such file")
 
     async def _output(self, job: Job) -> Excerpt | None:
-        """Its end, much as a terminal would show it. None if its type keeps output private."""
+        """Its end. None if its type keeps output private."""
         text, job_type = await self._printed(job.id), self.registry.get(job.type)
         if not (text or (job_type and job_type.options.report_output and job.status == "running")):
             return None
-        lines = _TERMINAL_CODE.sub("", text[-_SHOWN_BYTES:]).split("\n")
-        shown = "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
-        return Excerpt(shown, len(text), len(text) > _SHOWN_BYTES)
+        return Excerpt(as_printed(text[-_SHOWN_BYTES:]), len(text), len(text) > _SHOWN_BYTES)
 
     async def _printed(self, job_id: int) -> str:
         found = await output.read(self.db, job_id)

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import re
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from pathlib import Path
@@ -26,6 +27,17 @@ HEADERS = {
 }
 _HERE = Path(__file__).parent
 _STATIC = {"style.css": "text/css", "live.js": "text/javascript", "icon.svg": "image/svg+xml"}
+_TERMINAL_CODE = re.compile(
+    r"\x1b\[[0-?]*[ -/]*[@-~]"  # A colour or a move.
+    r"|\x1b\][^\a\x1b\n]*(\a|\x1b\\)"  # A title or a link.
+    r"|[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]"
+)
+
+
+def as_printed(text: str) -> str:
+    """Much as a terminal would show it."""
+    lines = _TERMINAL_CODE.sub("", text).split("\n")
+    return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
 
 def duration(seconds: float) -> str:
@@ -105,6 +117,7 @@ _templates.globals["DELIVERY_PREFIX"] = DELIVERY_PREFIX
 _templates.tests["admitting"] = lambda names, name: names is None or name in names
 _templates.filters |= {
     "ago": lambda moment, now: stamp(moment, ago(moment, now)),
+    "as_printed": as_printed,
     "compact": compact,
     "counted": counted,
     "duration": duration,

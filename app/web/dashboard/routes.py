@@ -2,7 +2,6 @@
 
 from app.jobs.registry import Registry
 from app.queue.database import Database
-from app.settings import WebSettings
 from app.storage.store import Store
 from app.web.control import Control
 from app.web.dashboard.actions import Actions
@@ -17,7 +16,7 @@ from app.web.overview import Overview
 
 
 def dashboard_routes(
-    settings: WebSettings,
+    door: Door,
     db: Database,
     store: Store,
     registry: Registry,
@@ -25,7 +24,7 @@ def dashboard_routes(
     control: Control,
     hub: Hub,
 ) -> list[Route]:
-    door, do = Door(settings), Actions(db, control)
+    do = Actions(db, control)
     state, jobs = StatePages(db, registry, overview, hub), JobPages(db, store, registry, overview)
     views: dict[str, View] = {
         "/": HomePage(db, overview).show,
