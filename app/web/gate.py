@@ -48,14 +48,14 @@ class Traffic:
 
 
 def build_application(
-    settings: WebSettings,
+    gate: "Gate",
     routes: list[Route],
     traffic: Traffic,
     bearers: Bearers,
     maintenance: Maintenance,
 ) -> web.Application:
     table: dict[object, Route] = {}
-    guard = _middleware(Gate(settings), table, traffic, bearers, maintenance)
+    guard = _middleware(gate, table, traffic, bearers, maintenance)
     application = web.Application(middlewares=[guard])
     for route in routes:
         for method in ("GET", "HEAD") if route.method == "GET" else (route.method,):

@@ -24,6 +24,7 @@ from app.web.check_route import CheckRoute
 from app.web.chores import Chores
 from app.web.claims import Claims
 from app.web.control import Control
+from app.web.dashboard.door import Door
 from app.web.dashboard.routes import dashboard_routes
 from app.web.endings import Endings
 from app.web.env_routes import EnvRoutes
@@ -89,7 +90,9 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
         control = Control(db, registry, hints)
         checks = FileChecks(db, store, settings.storage_prefixes, limits)
         uploads = Uploads(db, store, limits)
-        hooks = HookRoutes(registry, limits, intake, Gate(settings).check_https)
+        gate = Gate(settings)
+        door = Door(gate, settings.admin_token, maintenance)
+        hooks = HookRoutes(registry, limits, intake, gate.check_https)
         schedules = Schedules(db, registry, limits, hints)
         retention, alerter = Retention(db, store, settings), Alerter(db, registry, overview, hints)
 
@@ -125,8 +128,8 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             *FileRoutes(db, store, uploads).routes(),
             *hooks.routes(),
             # Before the hub, whose path may be /jobs too.
-            *dashboard_routes(settings, db, store, registry, overview, control, hub),
-            *HubRoute(db, settings, hints).routes(),
+            *dashboard_routes(door, db, store, registry, overview, control, hub),
+            *HubRoute(db, settings, hints, gate).routes(),
             *EnvRoutes(db, hub, hints, traffic).routes(),
             *OutputRoutes(db, registry, traffic).routes(),
             *MetricsRoute(db, registry, overview).routes(),
@@ -145,7 +148,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
                 traffic.finish(FINISH_REQUESTS_S), web_jobs.finish(FINISH_REQUESTS_S)
             )
 
-        application = build_application(settings, routes, traffic, bearers, maintenance)
+        application = build_application(gate, routes, traffic, bearers, maintenance)
         async with (
             chores.taking_part(),
             background(

@@ -22,9 +22,9 @@ HOOK = '[hooks.shop]\nverify = "token"\nsecret_env = "TEST_HOOK_SECRET"\njob = "
 async def test_every_public_route_is_described_and_nothing_else(start_web, monkeypatch):
     served, build = [], server.build_application
 
-    def noting(settings, routes, *rest):
+    def noting(gate, routes, *rest):
         served.extend(routes)
-        return build(settings, routes, *rest)
+        return build(gate, routes, *rest)
 
     monkeypatch.setattr(server, "build_application", noting)
     async with start_web(admin_token="admin", require_https=True) as web:
