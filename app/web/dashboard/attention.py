@@ -25,7 +25,8 @@ class Concern(NamedTuple):
 
 def of_maintenance(down_since: datetime | None, now: datetime) -> Iterator[Concern]:
     if down_since:
-        why = f"For {duration(max((now - down_since) // _SECOND, 1))}; jobs wait until you run towline up"
+        so_far = duration(max((now - down_since) // _SECOND, 1))
+        why = f"For {so_far}; jobs wait until you run towline up"
         yield Concern("bad", "Towline is down for maintenance", why, "/jobs?status=queued")
 
 
