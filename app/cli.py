@@ -1,9 +1,11 @@
 """The `towline` command."""
 
 import importlib
+from typing import Any
 
 import click
 
+from app.commands.base import Exit
 from app.errors import did_you_mean
 
 # Each command, and its module in app/commands. The function there has the command's name.
@@ -53,6 +55,12 @@ class _LazyGroup(click.Group):
         if args[0] not in COMMANDS and not (args[0].startswith("-") or ctx.resilient_parsing):
             ctx.fail(f"there is no command {args[0]!r}; {did_you_mean(args[0], COMMANDS)}")
         return super().resolve_command(ctx, args)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:  # Click's own code for it is 1, which here is a failed job's.
+            raise SystemExit(Exit.INTERRUPTED) from None
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

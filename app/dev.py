@@ -11,7 +11,7 @@ import msgspec
 
 from app.both import Roles, running_both
 from app.client import Client
-from app.commands.finding import announcing_dev
+from app.dev_file import announcing_dev
 from app.errors import StartupError
 from app.roles import on_stop_signal
 from app.settings import EMBEDDED, Settings

@@ -4,7 +4,7 @@ import asyncio
 import io
 import re
 from collections.abc import AsyncIterable, Mapping
-from ssl import SSLContext
+from ssl import SSLContext, create_default_context
 from typing import Literal
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -14,7 +14,7 @@ import msgspec
 from yarl import URL
 
 from app.limits import MIB
-from app.settings import is_exposed, is_loopback
+from app.settings import DOTENV_VALUES, is_exposed, is_loopback
 from app.wire import ErrorBody, Problem
 
 Trust = SSLContext | aiohttp.Fingerprint | Literal[True]  # True is the system's own.
@@ -66,12 +66,14 @@ class Transport:
         """`require_https` is for signed URLs: the caller has chosen `base_url` itself."""
         self.base_url = base_url.rstrip("/")
         self._require_https = require_https
-        self._ssl = ssl
+        # aiohttp read the authorities when it was imported, which may have been before .env was.
+        self._usual: Trust = create_default_context() if "SSL_CERT_FILE" in DOTENV_VALUES else True
+        self._ssl = self._usual if ssl is True else ssl
         self._authorization = {**(headers or {}), "Authorization": f"Bearer {token}"}
         self._for_files: aiohttp.ClientSession | None = None
         self._session = aiohttp.ClientSession(
             headers={**self._authorization, "Content-Type": "application/json"},
-            connector=aiohttp.TCPConnector(limit=0, ssl=ssl),
+            connector=aiohttp.TCPConnector(limit=0, ssl=self._ssl),
             cookie_jar=aiohttp.DummyCookieJar(),
             proxy=proxy_for(base_url),
         )
@@ -143,7 +145,7 @@ class Transport:
             headers=headers,
             data=data,
             proxy=proxy_for(url),
-            ssl=self._ssl if target.startswith("/") else True,
+            ssl=self._ssl if target.startswith("/") else self._usual,
             allow_redirects=False,
             timeout=aiohttp.ClientTimeout(connect=CONNECT_TIMEOUT_S, sock_read=silence_s),
         )

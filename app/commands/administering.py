@@ -51,17 +51,14 @@ def checked(fields: dict[str, Any], kind: type[T]) -> T:
 
 
 async def _on_database(call: Callable[["Admin", str], Awaitable[T]]) -> T:
+    from app.commands.database import find_database
     from app.queue import notify
     from app.queue.database import DATABASE_ERRORS, name_if_ours, open_database
-    from app.queue.visit import database_url
-    from app.settings import WebSettings
     from app.web.admin import Admin
     from app.web.http import ApiError
 
-    names = ("DATABASE_URL", "DATABASE_LISTEN_URL", "STATE_DIR")
-    settings = WebSettings.read({name: os.environ.get(name, "") for name in names})
     try:
-        async with database_url(settings) as url:
+        async with find_database() as url:
             # It may be an app's own database, or one that is still to be restored.
             if not (name := await name_if_ours(url)):
                 raise Failure(

@@ -4,14 +4,10 @@ import contextlib
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
-from app.commands.base import Failure, json_option, print_json, print_table, printable, run
-
-if TYPE_CHECKING:
-    from app.settings import WebSettings
+from app.commands.base import Failure, json_option, print_either, print_json, print_table, run
 
 
 @click.command()
@@ -22,21 +18,21 @@ def backup(file: Path, as_json: bool) -> None:
 
     It has your own tables too, if they are in that database, but not the store's files.
     """
+    from app.commands.database import find_database
     from app.queue.backup import dump
-    from app.queue.visit import database_url
 
     async def save() -> None:
         if os.path.lexists(file):
             raise Failure(f"{file} exists, and is left as it is; choose another name")
+        if not os.path.isdir(file.parent):
+            raise Failure(f"there is no folder {file.parent}; make it, or mount its disk")
         with _blaming(file):
-            async with database_url(_settings()) as url:
+            async with find_database() as url:
                 await dump(url, file)
 
     run(save)
-    if as_json:
-        print_json({"file": click.format_filename(file), "bytes": file.stat().st_size})
-    else:
-        click.echo(printable(f"Saved the database to {file}. Copy the store's files too."))
+    saved = {"file": click.format_filename(file), "bytes": file.stat().st_size}
+    print_either(as_json, saved, f"Saved the database to {file}. Copy the store's files too.")
 
 
 @click.command()
@@ -57,14 +53,14 @@ def restore(file: Path, exact: bool, skip_ids: int, as_json: bool) -> None:
     Unless --exact, Towline is left down, so that nothing runs or is sent a second time before
     you have looked.
     """
+    from app.commands.database import find_database
     from app.queue.backup import hold_back, is_dump, load
-    from app.queue.visit import database_url
 
     async def bring_back() -> dict[str, int] | None:
         with _blaming(file), file.open("rb") as dump:
             if not is_dump(dump):
                 raise Failure(f"{file} is not from `towline backup`, or from `pg_dump -Fc`")
-            async with database_url(_settings(), create=True) as url:
+            async with find_database(create=True) as url:
                 await load(url, dump)
                 return None if exact else await hold_back(url, skip_ids)
 
@@ -78,14 +74,6 @@ def restore(file: Path, exact: bool, skip_ids: int, as_json: bool) -> None:
         if unfinished:
             click.echo("These were unfinished at the backup. Cancel those that have run since.\n")
             print_table(("TYPE", "JOBS"), unfinished.items())
-
-
-def _settings() -> "WebSettings":
-    from app.env_file import refuse_root_in_anothers_folder
-    from app.settings import WebSettings
-
-    refuse_root_in_anothers_folder()
-    return WebSettings.read(os.environ)
 
 
 @contextlib.contextmanager

@@ -34,7 +34,14 @@ def seconds(given: str) -> float:
     return float(given)
 
 
-JOB_ID = click.IntRange(1, 10**18)
+def _job_id(given: str) -> int:
+    if not re.fullmatch(r"0*[1-9][0-9]{0,17}", given.strip()):
+        raise click.BadParameter(f"{given!r} is not a job's id; `towline jobs` lists them")
+    return int(given)
+
+
+id_argument = click.argument("job_id", metavar="ID", type=_job_id)
+ids_argument = click.argument("job_ids", metavar="ID...", type=_job_id, nargs=-1, required=True)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 timeout_option = click.option(
     "--timeout", type=seconds, metavar="SECONDS", help="Then give up, with exit code 3."
@@ -77,8 +84,6 @@ def run(work: Callable[[], Awaitable[T]], *, dotenv: bool = True) -> T:
         return asyncio.run(awaited())
     except StartupError as error:
         raise Failure(str(error), Exit.NO_ANSWER) from None
-    except KeyboardInterrupt:
-        raise SystemExit(Exit.INTERRUPTED) from None
 
 
 def ask(call: Callable[["Client"], Awaitable[T]], *, admin: bool = False) -> T:
@@ -90,6 +95,7 @@ def ask(call: Callable[["Client"], Awaitable[T]], *, admin: bool = False) -> T:
 
     from app.client import Refused, TransferError
     from app.commands.finding import find_web
+    from app.link_errors import CERTIFICATE_FIX, cause_of
 
     async def with_client() -> T:
         async with find_web(os.environ, admin=admin) as client:
@@ -97,11 +103,19 @@ def ask(call: Callable[["Client"], Awaitable[T]], *, admin: bool = False) -> T:
             try:
                 return await call(client)
             except Refused as refused:
+                if refused.code == "unauthorized":  # The web's own words are about a header.
+                    refused.message = (
+                        f"{client.url} does not take this token; check TOWLINE_TOKEN, "
+                        "or restart the web if its .env has changed"
+                    )
                 raise Failure(refused.message, exit_code_of(refused)) from None
             except BrokenPipeError:  # Whoever reads our output has had enough, which click knows.
                 raise
             except (aiohttp.ClientError, TimeoutError, ConnectionError) as error:
-                message = f"no answer from {client.url}: {str(error) or 'it is silent'}"
+                fix = "check that the web is running, and its address"
+                if isinstance(error, aiohttp.ClientConnectorCertificateError):
+                    fix = CERTIFICATE_FIX
+                message = f"no answer from {client.url}: {cause_of(error)}; {fix}"
                 raise Failure(message, Exit.NO_ANSWER) from None
             except msgspec.DecodeError as error:
                 message = f"the answer from {client.url} cannot be read: {error}"
@@ -131,6 +145,13 @@ def json_text(value: object) -> str:
 def print_json(value: object) -> None:
     """One line, in UTF-8 whatever the locale."""
     click.echo(json_text(value).encode())
+
+
+def print_either(as_json: bool, value: object, words: str) -> None:
+    if as_json:
+        print_json(value)
+    else:
+        click.echo(printable(words, keep="\n"))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

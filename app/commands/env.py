@@ -11,6 +11,7 @@ from app.commands.base import (
     ask,
     exit_code_of,
     json_option,
+    print_either,
     print_json,
     print_table,
     timeout_option,
@@ -47,34 +48,39 @@ def list_all(as_json: bool) -> None:
 @env.command()
 @click.argument("slug")
 @timeout_option
-def hold(slug: str, timeout: float | None) -> None:
+@json_option
+def hold(slug: str, timeout: float | None, as_json: bool) -> None:
     """Start no more of its jobs, and return once the running ones have ended."""
-    _ask(lambda client: client.hold_env(slug, timeout=timeout))
-    click.echo(f"{slug} is held, and nothing of it is running")
+    state = _ask(lambda client: client.hold_env(slug, timeout=timeout))
+    print_either(as_json, state, f"{slug} is held, and nothing of it is running")
 
 
 @env.command()
 @click.argument("slug")
-def resume(slug: str) -> None:
+@json_option
+def resume(slug: str, as_json: bool) -> None:
     """Let its jobs run again. Failures before now no longer count for `wait`."""
-    _ask(lambda client: client.resume_env(slug))
-    click.echo(f"{slug} is resumed")
+    state = _ask(lambda client: client.resume_env(slug))
+    print_either(as_json, state, f"{slug} is resumed")
 
 
 @env.command()
 @click.argument("slug")
 @timeout_option
-def wait(slug: str, timeout: float | None) -> None:
+@json_option
+def wait(slug: str, timeout: float | None, as_json: bool) -> None:
     """Return once nothing is due or running. Exit with 1 if a job failed since the last resume."""
-    delayed = _ask(lambda client: client.wait_for_env(slug, timeout=timeout)).delayed
-    click.echo(f"{slug} has nothing due or running, and {delayed} delayed")
+    state = _ask(lambda client: client.wait_for_env(slug, timeout=timeout))
+    print_either(as_json, state, f"{slug} has nothing due or running, and {state.delayed} delayed")
 
 
 @env.command()
 @click.argument("slug")
-def drop(slug: str) -> None:
+@json_option
+def drop(slug: str, as_json: bool) -> None:
     """Cancel all its jobs and clear its hold, so that the slug can be used afresh."""
-    click.echo(f"{slug} is dropped; jobs cancelled: {_ask(lambda client: client.drop_env(slug))}")
+    count = _ask(lambda client: client.drop_env(slug))
+    print_either(as_json, {"cancelled": count}, f"{slug} is dropped; jobs cancelled: {count}")
 
 
 def _ask(call: Callable[["Client"], Awaitable[T]]) -> T:

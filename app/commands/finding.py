@@ -1,23 +1,19 @@
 """Which web a command talks to, and with which token. A token goes only to its own web."""
 
-import contextlib
-import fcntl
 import hashlib
-import os
 import re
 import ssl
-import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import aiohttp
 import msgspec
 
 from app.client import Client
+from app.dev_file import running_dev
 from app.errors import StartupError
 from app.settings import DOTENV_VALUES, CommandSettings, WebSettings
 
-_DEV_FILE = "dev-web.json"
 _ANY_ADDRESS = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _CERTIFICATE = re.compile(r"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
 
@@ -26,7 +22,6 @@ class LocalWeb(msgspec.Struct):
     url: str
     api_token: str | None
     admin_token: str | None
-    folder: bytes = b""  # Where `towline dev` was started.
     certificate: str | None = None
 
 
@@ -64,13 +59,14 @@ def _check_pair(url: str, token: str) -> None:
 
 
 def _local_web(environment: Mapping[str, str], state_dir: Path) -> LocalWeb | None:
-    dev = _running_dev(state_dir)
-    if dev and dev.folder == os.getcwdb():
-        return dev
+    dev = running_dev(state_dir)
     # An app's own .env may have a DATABASE_URL too, but hardly with one of our tokens.
     has_token = environment.get("API_TOKEN") or environment.get("ADMIN_TOKEN")
-    if not (environment.get("DATABASE_URL") and has_token):
-        return dev
+    is_webs = environment.get("DATABASE_URL") and has_token
+    if dev and (dev.is_here or not is_webs):
+        return LocalWeb(dev.url, dev.settings["API_TOKEN"], dev.settings["ADMIN_TOKEN"])
+    if not is_webs:
+        return None
     web = WebSettings.read(environment)
     host = _ANY_ADDRESS.get(web.host, web.host)
     address = f"[{host}]:{web.port}" if ":" in host else f"{host}:{web.port}"
@@ -90,27 +86,3 @@ def _pinned(certificate: Path) -> aiohttp.Fingerprint:
             "TLS_CERT could not be read; run this as the web's user, "
             "or set TOWLINE_URL and TOWLINE_TOKEN"
         ) from None
-
-
-@contextlib.contextmanager
-def announcing_dev(state_dir: Path, url: str, environment: Mapping[str, str]) -> Iterator[None]:
-    """Lets commands find `towline dev`. The lock shows that the port is still its own."""
-    tokens = (environment.get(name, "").strip() or None for name in ("API_TOKEN", "ADMIN_TOKEN"))
-    descriptor, name = tempfile.mkstemp(dir=state_dir)
-    with open(descriptor, "wb", buffering=0) as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        file.write(msgspec.json.encode(LocalWeb(url, next(tokens), next(tokens), os.getcwdb())))
-        os.replace(name, state_dir / _DEV_FILE)
-        try:
-            yield
-        finally:
-            file.truncate(0)
-
-
-def _running_dev(state_dir: Path) -> LocalWeb | None:
-    with contextlib.suppress(OSError, msgspec.DecodeError), (state_dir / _DEV_FILE).open("rb") as f:
-        try:
-            fcntl.flock(f, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return msgspec.json.decode(f.read(), type=LocalWeb)
-    return None

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from app.commands.base import Exit, Failure, json_option, print_json, run
+from app.commands.base import Exit, Failure, json_option, print_either, run
 
 _JOBS = """\
 # The web and its workers each need this file. Restart them after a change.
@@ -128,11 +128,9 @@ def _set_up(values: dict[str, str], steps: list[str], as_json: bool) -> None:
         return [name for name, text, mode in files if _create(Path(name), text, mode)]
 
     written = run(write, dotenv=False)
-    if as_json:
-        print_json({"written": written})
-    else:
-        kept = "" if "jobs.toml" in written else ", and kept your jobs.toml"
-        click.echo(f"Wrote {' and '.join(written)}{kept}.\n\n" + "\n".join(steps))
+    kept = "" if "jobs.toml" in written else ", and kept your jobs.toml"
+    said = [f"Wrote {' and '.join(written)}{kept}.", "", *steps]
+    print_either(as_json, {"written": written}, "\n".join(said))
 
 
 def _check(values: dict[str, str]) -> None:

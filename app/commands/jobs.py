@@ -7,15 +7,17 @@ import click
 
 from app.commands import words
 from app.commands.base import (
-    JOB_ID,
     RIDE_OUT_S,
     Exit,
     Failure,
     ask,
     exit_code_of,
+    id_argument,
+    ids_argument,
     json_option,
     json_text,
     plain_text,
+    print_either,
     print_json,
     print_table,
 )
@@ -28,8 +30,6 @@ if TYPE_CHECKING:
 _STATUSES = click.Choice(["queued", "running", "done", "failed", "cancelled"])
 _PAGE_JOBS = 1000
 _NOTE_CHARACTERS, _VALUE_CHARACTERS = 70, 2000
-_id_argument = click.argument("job_id", metavar="ID", type=JOB_ID)
-_ids_argument = click.argument("job_ids", metavar="ID...", type=JOB_ID, nargs=-1, required=True)
 
 
 @click.command()
@@ -60,6 +60,8 @@ def jobs(limit: int, only_ids: bool, as_json: bool, **filters: Any) -> None:
         print_json(found)
     elif only_ids:
         click.echo("".join(f"{job.id}\n" for job in found), nl=False)
+    elif not found:
+        click.echo("No job matches." if any(filters.values()) else "There are no jobs.", err=True)
     else:
         print_table(
             ["ID", "TYPE", "STATUS", "CREATED", "NAME", "NOTE"],
@@ -84,7 +86,7 @@ def _short(text: str, most: int = _NOTE_CHARACTERS) -> str:
 
 
 @click.command()
-@_id_argument
+@id_argument
 @json_option
 def show(job_id: int, as_json: bool) -> None:
     """Show one job, with its attempts and why it waits."""
@@ -143,7 +145,7 @@ def _facts(job: "Job") -> dict[str, object]:
 
 
 @click.command()
-@_id_argument
+@id_argument
 @click.option("-f", "--follow", is_flag=True, help="Go on until the job ends; exit 1 unless done.")
 @json_option
 def logs(job_id: int, follow: bool, as_json: bool) -> None:
@@ -174,7 +176,7 @@ def logs(job_id: int, follow: bool, as_json: bool) -> None:
 
 
 @click.command()
-@_ids_argument
+@ids_argument
 @json_option
 def retry(job_ids: tuple[int, ...], as_json: bool) -> None:
     """Queue failed or cancelled jobs again."""
@@ -182,7 +184,7 @@ def retry(job_ids: tuple[int, ...], as_json: bool) -> None:
 
 
 @click.command()
-@_ids_argument
+@ids_argument
 @json_option
 def cancel(job_ids: tuple[int, ...], as_json: bool) -> None:
     """Cancel jobs, and stop those that are running."""
@@ -190,7 +192,7 @@ def cancel(job_ids: tuple[int, ...], as_json: bool) -> None:
 
 
 @click.command()
-@_ids_argument
+@ids_argument
 @json_option
 def replay(job_ids: tuple[int, ...], as_json: bool) -> None:
     """Send deliveries that have ended again."""
@@ -216,10 +218,7 @@ def _act_on_each(
                 click.echo(f"Error: {job_id}: {printable(refused.message)}", err=True)
                 all_well = False
                 continue
-            if as_json:
-                print_json(job)
-            else:
-                click.echo(f"job {job.id} is {job.status}")
+            print_either(as_json, job, f"job {job.id} is {job.status}")
         return all_well
 
     if not ask(act):

@@ -23,9 +23,13 @@ def run() -> None:
 @click.option("--sample", is_flag=True, help="Also run one sample job, and print its result.")
 def dev(sample: bool) -> None:
     """Run both roles on loopback, with no setting needed."""
-    from app.dev import run_dev
 
-    _start(lambda environment: run_dev(environment, sample=sample))
+    async def run_both(environment: Mapping[str, str]) -> None:
+        from app.dev import run_dev  # After .env, since aiohttp reads SSL_CERT_FILE on import.
+
+        await run_dev(environment, sample=sample)
+
+    _start(run_both)
 
 
 def _start(command: Callable[[Mapping[str, str]], Coroutine[Any, Any, None]]) -> None:

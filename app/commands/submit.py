@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from app.commands.base import JOB_ID, ask, json_option, plain_text, seconds, timeout_option
+from app.commands.base import ask, ids_argument, json_option, plain_text, seconds, timeout_option
 
 if TYPE_CHECKING:
     from app.client import Client
@@ -99,7 +99,7 @@ def submit(
 
 
 @click.command()
-@click.argument("job_ids", metavar="ID...", type=JOB_ID, nargs=-1, required=True)
+@ids_argument
 @_out_option
 @timeout_option
 @json_option

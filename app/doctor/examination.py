@@ -4,8 +4,9 @@ import os
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from app.dev_file import beside_dev
 from app.doctor import laravel, machine, programs
-from app.doctor.database import DatabaseChecks
+from app.doctor.database import check_database
 from app.doctor.findings import Finding, ok, refused, warning
 from app.doctor.link import LinkChecks
 from app.doctor.web import check_https, check_secrets, check_sections, check_store, check_tokens
@@ -29,7 +30,8 @@ class Examination:
         try:
             refuse_root_in_anothers_folder()
             load_dotenv()
-            environment = {**os.environ, **({"WEB_API_BASE": self.url} if self.url else {})}
+            given = {"WEB_API_BASE": self.url} if self.url else {}
+            environment = beside_dev({**os.environ, **given})
             common, roles = Settings.read(environment), self._roles(environment)
             web = WebSettings.read(environment) if "web" in roles else None
             worker = WorkerSettings.read(environment) if "worker" in roles else None
@@ -72,7 +74,8 @@ class Examination:
         """A .env that has both roles' settings and names no role, as a hub's does, is for both."""
         if role := self.role or environment.get("APP_ROLE", "").strip().lower():
             return [role]
-        return ["web", "worker"] if os.environ.get("WEB_API_BASE", "").strip() else ["web"]
+        has_url = (os.environ if self.url else environment).get("WEB_API_BASE", "").strip()
+        return ["web", "worker"] if has_url else ["web"]  # --url alone makes no worker.
 
     async def _web(self, settings: WebSettings, registry: Registry) -> AsyncIterator[Finding]:
         for finding in check_tokens(settings):
@@ -80,10 +83,9 @@ class Examination:
         yield check_https(settings)
         for finding in check_secrets(settings, registry):
             yield finding
-        database = DatabaseChecks(settings)
-        async for finding in database.run():
+        found, self._cluster = await check_database(settings)
+        for finding in found:
             yield finding
-        self._cluster = database.cluster
         if settings.filesystem_disk == "local" and settings.storage_dir:
             yield machine.check_disk("STORAGE_DIR", settings.storage_dir)
         yield await check_store(settings)

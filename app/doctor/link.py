@@ -10,6 +10,7 @@ from yarl import URL
 
 from app import protocol
 from app.doctor.findings import Finding, failed, ok, skipped, warning
+from app.link_errors import CERTIFICATE_FIX, cause_of
 from app.protocol import CheckAnswer, CheckRequest
 from app.transport import Refused, Transport
 
@@ -56,12 +57,12 @@ class LinkChecks:
                 fix = "check the path in WEB_API_BASE, or upgrade the web"
                 return failed("web", f"{url} has no route for this check", fix)
             case aiohttp.ClientConnectorCertificateError():
-                fix = "renew it, or for a private authority set SSL_CERT_FILE"
+                fix = CERTIFICATE_FIX
             case Refused(status=502 | 503 | 504):
                 fix = "start the web, and point the proxy at its HOST and PORT"
             case _:
                 fix = "check WEB_API_BASE, and that the web and its proxy are running"
-        return failed("web", f"{url}: {_cause(error)}", fix)
+        return failed("web", f"{url}: {cause_of(error)}", fix)
 
     def _who_answered(self, found: CheckAnswer) -> Finding:
         url, (oldest, newest) = self.transport.base_url, found.protocols
@@ -80,7 +81,9 @@ class LinkChecks:
             await self._ask(CheckRequest(padding="x" * protocol.LARGE_BODY_BYTES))
         except _TROUBLE as error:
             fix = "raise the proxy's limit on bodies (nginx: client_max_body_size 0)"
-            return failed("uploads", f"a body of {size} did not get through: {_cause(error)}", fix)
+            return failed(
+                "uploads", f"a body of {size} did not get through: {cause_of(error)}", fix
+            )
         return ok("uploads", f"a body of {size} gets through")
 
     async def _long_poll(self) -> Finding:
@@ -90,7 +93,7 @@ class LinkChecks:
         try:
             await self._ask(CheckRequest(wait=self.poll_s))
         except _TROUBLE as error:
-            detail = f"cut after {time.monotonic() - started:.0f} s: {_cause(error)}"
+            detail = f"cut after {time.monotonic() - started:.0f} s: {cause_of(error)}"
             fix = "let the proxy wait 30 s or more for an answer (nginx: proxy_read_timeout)"
             return failed("long poll", detail, fix)
         return ok("long poll", f"it lasted {self.poll_s:g} s")
@@ -109,7 +112,7 @@ class LinkChecks:
                     return ok("bucket", f"{origin} takes the web's signed URLs")
                 cause = f"it answered {response.status} to a signed URL"
         except _TROUBLE as error:
-            cause = _cause(error)
+            cause = cause_of(error)
         return failed("bucket", f"{origin}: {cause}", fix)
 
 
@@ -121,22 +124,3 @@ def _drift(found: CheckAnswer) -> Iterator[Finding]:
         yield warning("definitions", f"the web has another {', '.join(found.differing)}", fix)
     if not (found.unknown or found.differing):
         yield ok("definitions", "the web has the same")
-
-
-def _cause(error: Exception) -> str:
-    """aiohttp's own texts can quote a signed URL, or a proxy's password."""
-    match error:
-        case Refused():
-            return f"{error.status}, {error.message}"
-        case aiohttp.ClientConnectorCertificateError():
-            why = getattr(error.certificate_error, "verify_message", "it is not trusted")
-            return f"its certificate is refused ({why})"
-        case aiohttp.ClientConnectorError(os_error=ConnectionRefusedError()):
-            return "cannot connect (nothing listens there)"
-        case aiohttp.ClientConnectorError():
-            return f"cannot connect ({error.os_error.strerror or type(error).__name__})"
-        case TimeoutError():
-            return "no answer"
-        case msgspec.DecodeError():
-            return "it does not answer as Towline does"
-    return f"the connection failed ({type(error).__name__})"

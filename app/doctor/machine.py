@@ -19,7 +19,7 @@ def check_dotenv(environment: Mapping[str, str]) -> Iterator[Finding]:
     if DOTENV_VALUES and os.stat(".env").st_mode & 0o006:
         yield warning(".env", "every user of this machine can read it", "chmod 600 .env")
     for name, value in DOTENV_VALUES.items():
-        if name not in SETTING_NAMES:
+        if name not in SETTING_NAMES and name != "SSL_CERT_FILE":
             for meant in difflib.get_close_matches(
                 name, SETTING_NAMES - set(DOTENV_VALUES), 1, _NEAR
             ):
@@ -27,6 +27,9 @@ def check_dotenv(environment: Mapping[str, str]) -> Iterator[Finding]:
         elif environment[name] != value and name != "APP_ROLE":
             detail = f"the environment has another {name}, which wins"
             yield warning(".env", detail, f"unset {name}, or take it out of .env")
+    if (authority := environment.get("SSL_CERT_FILE")) and not os.access(authority, os.R_OK):
+        detail = f"SSL_CERT_FILE is {authority}, which cannot be read"  # OpenSSL does not say.
+        yield warning("settings", detail, "give the path of the authority's PEM file")
 
 
 def check_disk(setting: str, folder: Path) -> Finding:

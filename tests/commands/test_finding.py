@@ -1,9 +1,11 @@
+import asyncio
+import os
 import signal
 
 import pytest
 import trustme
 from commands_support import Shell
-from support import API_TOKEN, TOWLINE, relay
+from support import API_TOKEN, TOWLINE, WORKER_TOKEN, relay
 
 
 @pytest.fixture
@@ -17,6 +19,44 @@ async def elsewhere():
     async with relay("", note) as url:
         yield url
     assert not seen
+
+
+async def test_commands_for_the_database_beside_dev(processes, tmp_path):
+    towline = Shell(tmp_path)
+    dev = await processes.start(TOWLINE, "dev", env=towline.env | {"PORT": "0"})
+    await dev.says("Ctrl-C stops")
+    assert (await towline("migrate", "--json")).json["version"] >= 3
+    assert (await towline("backup", "dev.dump", "--json")).json["bytes"]
+    assert "there is no folder gone" in (await towline("backup", "gone/dev.dump")).err
+    checks = (await towline("doctor", "--json", "--poll-seconds", "0")).json["checks"]
+    assert {"database", "programs", "web"} <= {c["check"] for c in checks if c["status"] == "ok"}
+    (other := tmp_path / "other").mkdir()  # Its owner means another database.
+    assert "DATABASE_URL is not set" in (await Shell(other)("backup", "dev.dump")).err
+
+
+async def test_a_private_authority_in_dotenv(start_web, tmp_path):
+    authority, towline = trustme.CA(), Shell(tmp_path)
+    authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+    certificate = authority.issue_cert("127.0.0.1")
+    certificate.private_key_and_cert_chain_pem.write_to_path(pem := tmp_path / "cert.pem")
+    async with start_web(tls_cert=pem) as web:
+        towline.env |= {"TOWLINE_URL": web.url, "TOWLINE_TOKEN": API_TOKEN}
+        towline.env |= {"APP_ROLE": "worker", "WEB_API_BASE": web.url, "WORKER_TOKEN": WORKER_TOKEN}
+        assert "set SSL_CERT_FILE" in (await towline("submit", "noop")).err
+        (tmp_path / ".env").write_text("SSL_CERT_FILE=authority.pem\n")
+        assert (await towline("submit", "noop")).out == "1\n"
+        assert "check TOWLINE_TOKEN" in (await towline("jobs", TOWLINE_TOKEN="wrong")).err
+        assert "takes the token" in (await towline("doctor", "--poll-seconds", "0")).out
+        overridden = (await towline("doctor", SSL_CERT_FILE="gone.pem")).out
+        assert "has another SSL_CERT_FILE" in overridden and "cannot be read" in overridden
+
+
+async def test_ctrl_c_before_any_request(processes, tmp_path):
+    os.mkfifo(tmp_path / "payload")
+    argv = TOWLINE, "submit", "noop", "--payload", f"@{tmp_path}/payload"
+    command = await processes.start(*argv, env=Shell(tmp_path).env)
+    with await asyncio.to_thread(open, tmp_path / "payload", "wb"):  # Once it reads there.
+        assert await command.exit_code(signal.SIGINT) == 130
 
 
 async def test_beside_dev(processes, database_url, tmp_path, elsewhere):
