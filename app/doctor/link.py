@@ -81,9 +81,8 @@ class LinkChecks:
             await self._ask(CheckRequest(padding="x" * protocol.LARGE_BODY_BYTES))
         except _TROUBLE as error:
             fix = "raise the proxy's limit on bodies (nginx: client_max_body_size 0)"
-            return failed(
-                "uploads", f"a body of {size} did not get through: {cause_of(error)}", fix
-            )
+            detail = f"a body of {size} did not get through: {cause_of(error)}"
+            return failed("uploads", detail, fix)
         return ok("uploads", f"a body of {size} gets through")
 
     async def _long_poll(self) -> Finding:

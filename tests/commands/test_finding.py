@@ -27,7 +27,6 @@ async def test_commands_for_the_database_beside_dev(processes, tmp_path):
     await dev.says("Ctrl-C stops")
     assert (await towline("migrate", "--json")).json["version"] >= 3
     assert (await towline("backup", "dev.dump", "--json")).json["bytes"]
-    assert "there is no folder gone" in (await towline("backup", "gone/dev.dump")).err
     checks = (await towline("doctor", "--json", "--poll-seconds", "0")).json["checks"]
     assert {"database", "programs", "web"} <= {c["check"] for c in checks if c["status"] == "ok"}
     (other := tmp_path / "other").mkdir()  # Its owner means another database.

@@ -102,7 +102,7 @@ async def test_nothing_is_lost_to_a_mistake(db, database_url, new_database, tmp_
     assert "exists" in await refusal("backup", "dump")
     assert "no Towline tables" in await refusal("backup", "other", url=empty)
     assert "no embedded Postgres" in await refusal("backup", "other", url="embedded")
-    assert "No such file" in await refusal("backup", "absent/other")
+    assert "no folder absent" in await refusal("backup", "absent/other")
     assert "not empty" in await refusal("restore", "dump")
     assert "pg_dump -Fc" in await refusal("restore", "text", url=empty)
     assert "nothing was kept" in await refusal("restore", "cut", url=empty)

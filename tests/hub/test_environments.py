@@ -133,6 +133,8 @@ async def test_a_dropped_slug_passes_nothing_on(both, root, env_command):
         assert not alive(running["pid"])
         assert (await newest(client)).error == "app-1: the environment was dropped"
         assert await client.envs() == [Environment("app-2", False, 0, 1, 0, 0)]
+        waited = await env_command(client.url, "wait", "app-2", "--json")
+        assert await waited.exit_code() == 0 and '"delayed":1' in waited.log
 
         shutil.rmtree(app.path)
         app = LaravelApp(root / "app-1", client.url)
