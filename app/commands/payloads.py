@@ -7,19 +7,9 @@ import sys
 from pathlib import Path
 
 from app.commands.base import Exit, Failure
+from app.json_slips import CURLY_QUOTES, slip_at
 
 MAX_BYTES = 256 * 2**20  # The most that MAX_PAYLOAD_BYTES can be.
-_CAUSES = {  # Each is looked for where the parser stopped.
-    r"True|False|None|TRUE|FALSE|NULL|Null": "write true, false and null in lower case",
-    "'": "JSON takes double quotes, not single ones",
-    "[\u2018-\u201f]": 'these are curly quotes; type straight ones (")',
-    "[\u00a0\u2000-\u200b\u202f\u3000\ufeff]": "this is not an ordinary space; type it again",
-    "`": "remove the ``` lines around it",
-    r"//|/\*|#": "JSON has no comments",
-    r",?\s*[]}]": "a value is missing, or there is a comma too many",
-    r"\\": "write each backslash in a text twice",
-    r"[^\W\d]": "put names and texts in double quotes, and in a shell the whole in single ones",
-}
 
 
 def read_json(given: str, option: str) -> bytes:
@@ -83,12 +73,12 @@ def _explain(error: json.JSONDecodeError, given: str) -> str:
         return f"this is not JSON; to read the file, write @{given}"
     rest = error.doc[error.pos :]
     line = rest.partition("\n")[0]
-    cause = next((fix for start, fix in _CAUSES.items() if re.match(start, rest)), None)
+    cause = slip_at(rest)
     if error.msg == "Extra data" and rest[0] in '{["':
         cause = "there is more than one value; a job takes one"
     elif not rest.strip():
         cause = "it ends too soon; close each { and ["
     elif not cause and re.search("[\u201c-\u201f]", line):
-        cause = _CAUSES["[\u2018-\u201f]"]
+        cause = CURLY_QUOTES
     cause = cause or error.msg.lower().removesuffix(" at").removesuffix(" starting")
     return f"line {error.lineno}, column {error.colno}, at `{line[:20].strip()}`: {cause}"

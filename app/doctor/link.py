@@ -32,7 +32,7 @@ class LinkChecks:
             yield self._no_way_in(error)
             return
         yield self._who_answered(found)
-        for finding in _drift(found):
+        for finding in _drift(found) if self.definitions else ():  # None, if they did not load.
             yield finding
         yield await self._large_body()
         if found.signed_url:

@@ -46,6 +46,8 @@ async def test_a_private_authority_in_dotenv(start_web, tmp_path):
         assert (await towline("submit", "noop")).out == "1\n"
         assert "check TOWLINE_TOKEN" in (await towline("jobs", TOWLINE_TOKEN="wrong")).err
         assert "takes the token" in (await towline("doctor", "--poll-seconds", "0")).out
+        (tmp_path / "jobs.toml").write_text("[")
+        assert "the web has the same" not in (await towline("doctor", "--poll-seconds", "0")).out
         overridden = (await towline("doctor", SSL_CERT_FILE="gone.pem")).out
         assert "has another SSL_CERT_FILE" in overridden and "cannot be read" in overridden
 
