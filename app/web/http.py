@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 import msgspec
 from aiohttp import http_exceptions, web
 
+from app.json_slips import with_slip
 from app.limits import MIB
 from app.validation import explain
 from app.wire import ErrorBody, Problem
@@ -126,6 +127,7 @@ class Shape(Generic[T]):
             raise invalid(explain(error, self._kind, whole="the body")) from None
         except msgspec.DecodeError as error:
             problem = str(error).removeprefix("JSON is malformed: ") if text else "it is empty"
+            problem = with_slip(problem, text)
             if _LONE_SURROGATE.search(text):  # msgspec may call this "truncated".
                 problem = "it escapes half of a surrogate pair; cut text between characters"
             raise ApiError(400, "bad_json", f"the body is not valid JSON: {problem}") from None
