@@ -1,5 +1,7 @@
 """`towline run` and `towline dev`."""
 
+from collections.abc import Mapping
+
 import click
 
 
@@ -15,7 +17,11 @@ def run() -> None:
 @click.option("--sample", is_flag=True, help="Also run one sample job, and print its result.")
 def dev(sample: bool) -> None:
     """Run both roles on loopback, with no setting needed."""
-    from app.dev import run_dev
     from app.roles import start
 
-    start(lambda environment: run_dev(environment, sample=sample))
+    async def run_both(environment: Mapping[str, str]) -> None:
+        from app.dev import run_dev  # After .env, since aiohttp reads SSL_CERT_FILE on import.
+
+        await run_dev(environment, sample=sample)
+
+    start(run_both)

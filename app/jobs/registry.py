@@ -17,7 +17,7 @@ from app.jobs.job_type import JobType, Options, read_options
 from app.jobs.python_jobs import read_python
 from app.jobs.sections import Alerts, Destination, Hook, Schedule
 from app.jobs.toml_jobs import named_tables, read_document, read_table, read_tables
-from app.wire import LARAVEL_JOB, delivery_type
+from app.wire import DELIVERY_PREFIX, LARAVEL_JOB, delivery_type
 
 BUILT_IN = ["doc_index", "pdf_render", "media_convert", "audio_transcribe"]
 _WEB_OPTIONS = {
@@ -132,6 +132,10 @@ def _add_sections(registry: Registry, document: dict[str, Any], file: Path) -> N
 def _check_web_side(registry: Registry) -> None:
     for job_type in registry.values():
         where = f'{job_type.file}: "{job_type.name}"'
+        name = job_type.name
+        is_kept = name.startswith(DELIVERY_PREFIX) or name.endswith((":on_done", ":on_failed"))
+        if is_kept and not job_type.internal:
+            raise StartupError(f"{where} has the name of a delivery or a decision; rename it")
         if job_type.on_web:
             for option in msgspec.to_builtins(job_type.options).keys() - _WEB_OPTIONS:
                 fix = "use limit" if option == "concurrency" else "remove it"

@@ -242,6 +242,7 @@ async def test_a_handler_that_kills_every_web_is_given_up_on(processes, office, 
     ("source", "error"),
     [
         ('@job("a", side="web")\ndef a(ctx, payload): ...', "use async def"),
+        ('@job("send:a")\nasync def a(ctx, payload): ...', "name of a delivery"),
         ('@job("a", side="cloud")\nasync def a(ctx, payload): ...', 'side must be "worker"'),
         ('@job("a", side="web", concurrency=1)\nasync def a(c, p): ...', "use limit"),
         ('@on_done("nop")\nasync def a(ctx, result): ...', 'did you mean "noop"'),
