@@ -13,7 +13,7 @@ from app.access import SECRET_HEADER
 from app.web.gate import Route
 from app.web.http import answer
 from app.web.operations import OPERATIONS, PATH_PARAMETERS, Operation
-from app.wire import ErrorBody
+from app.wire import IDEMPOTENCY_HEADER, ErrorBody
 
 Json = dict[str, Any]
 _PARAMETER = re.compile(r"\{(\w+)\}")
@@ -25,7 +25,8 @@ _SCHEMES = {
 }
 _ABOUT = (
     "Bodies are UTF-8 JSON, and durations are seconds. During maintenance a producer's request "
-    f"that changes anything gets 503, unless it has the secret in {SECRET_HEADER}."
+    f"that changes anything gets 503, unless it has the secret in {SECRET_HEADER}. "
+    f"A post of jobs that has an {IDEMPOTENCY_HEADER} header is safe to repeat."
 )
 
 
