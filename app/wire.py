@@ -1,5 +1,6 @@
 """What producers send and receive. The web and the Python client share these types."""
 
+import re
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypedDict
 
@@ -231,6 +232,13 @@ class JobSummary(Struct):
     error: str | None
     waiting_for: str | None
     progress: Progress | None
+
+    @property
+    def rest_of_error(self) -> str | None:
+        """Where to look, when a program's exit code is all that has left its worker."""
+        if not re.fullmatch(r"ProgramFailed: -?\d+", self.error or ""):
+            return None
+        return "What it printed is in the worker's log; report_output = true would show it here."
 
 
 class Chain(Struct):

@@ -90,7 +90,12 @@ install_with_apt() {
     as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=60 \
         install --no-install-recommends --no-remove "$1" >/dev/null || return
     # Tests start their own copy, so the system's should run neither now nor after a reboot.
-    [ "$2" = - ] || { as_root invoke-rc.d --quiet "$2" stop; as_root update-rc.d "$2" disable; }
+    if [ -f "/etc/init.d/$2" ]; then
+        as_root invoke-rc.d --quiet "$2" stop
+        as_root update-rc.d "$2" disable
+    elif [ "$2" != - ]; then # It has only a systemd unit, and systemd may not be running.
+        as_root systemctl disable --now "$2" 2>/dev/null || true
+    fi
 }
 
 as_root() {

@@ -22,6 +22,7 @@ from app.commands.base import (
     print_table,
 )
 from app.printable import printable
+from app.spans import duration
 
 if TYPE_CHECKING:
     from app.client import Client, Job
@@ -105,7 +106,7 @@ def show(job_id: int, as_json: bool) -> None:
             (
                 [
                     *(one.attempt, one.outcome, one.worker, words.clock(one.started_at)),
-                    words.duration((one.finished_at - one.started_at).total_seconds()),
+                    duration((one.finished_at - one.started_at).total_seconds()),
                     _short((one.error or "").partition("\n")[0]),
                 ]
                 for one in job.history

@@ -31,7 +31,7 @@ _LOOK_EVERY_S = 0.25
 def down(
     secret: str | None, wait: bool, timeout: float | None, via: str | None, as_json: bool
 ) -> None:
-    """Refuse producers, and start or send nothing, until `towline up`.
+    """Begin maintenance: take, start and send nothing.
 
     Running jobs finish. Hooks and Laravel apps' jobs are still kept.
     """

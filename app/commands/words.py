@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 from app.printable import printable
+from app.spans import roughly
 
 if TYPE_CHECKING:
     from app.wire import JobSummary
@@ -12,15 +13,8 @@ if TYPE_CHECKING:
 _COLOURS = re.compile(r"\x1b\[[0-9;]*[mK]")
 
 
-def duration(seconds: float) -> str:
-    for unit, size in (("d", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:.0f} {unit}"
-    return f"{seconds:.{1 if seconds < 10 else 0}f} s"
-
-
 def ago(moment: datetime) -> str:
-    return f"{duration(max((datetime.now(UTC) - moment).total_seconds(), 0))} ago"
+    return f"{roughly((datetime.now(UTC) - moment).total_seconds())} ago"
 
 
 def clock(moment: datetime | None) -> str | None:
@@ -40,7 +34,7 @@ def plain_lines(output: str) -> str:
 
 
 def bad_ending(job: "JobSummary") -> str:
-    ending = (
-        f"failed: {plain_lines(job.error or '')}" if job.status == "failed" else "was cancelled"
-    )
-    return f"job {job.id} ({job.type}) {ending}"
+    if job.status != "failed":
+        return f"job {job.id} ({job.type}) was cancelled"
+    said = filter(None, [plain_lines(job.error or ""), job.rest_of_error])
+    return f"job {job.id} ({job.type}) failed: " + "\n".join(said)

@@ -22,7 +22,7 @@ from app.web.http import ApiError
 from app.web.jobs.deliveries import Sender, check_destination
 from app.web.new_jobs import job_of_section
 from app.web.schedules import first_timing
-from app.web.server import tls_context
+from app.web.listening import tls_context
 
 SHORTEST_TOKEN = 16
 STORE_WITHIN_S = 30

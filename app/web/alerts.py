@@ -15,7 +15,7 @@ from app.web.hints import Hints
 from app.web.http import ApiError
 from app.web.jobs.deliveries import Message, check_destination, delivery
 from app.web.overview import Overview
-from app.web.waiting import span_in_words
+from app.spans import roughly
 from app.wire import delivery_type
 
 LOOK_EVERY_S = 30
@@ -81,7 +81,7 @@ class Alerter:
             else:
                 well.pop(name, None)
                 if silent_s > rules.worker_offline:
-                    ago = span_in_words(silent_s)
+                    ago = roughly(silent_s)
                     wrong[name] = f"The worker {worker.name} is offline; last seen {ago} ago."
 
     async def _look_at_oldest(
@@ -94,14 +94,14 @@ class Alerter:
             await self._overview.say_why_waiting([job])
             if job.waiting_for:
                 wrong["oldest_job"] = (
-                    f"Job {job.id} ({job.type}) has waited {span_in_words(oldest.waited_s)}: "
+                    f"Job {job.id} ({job.type}) has waited {roughly(oldest.waited_s)}: "
                     f"{job.waiting_for}."
                 )
 
     async def _look_at_failures(
         self, rules: Alerts, is_open: bool, wrong: dict[str, str], well: dict[str, str]
     ) -> None:
-        window = span_in_words(rules.failures_window)
+        window = roughly(rules.failures_window)
         counts = await alerts.recent_failures(self._db, rules.failures_window)
         failed = sum(counts.values())
         if rules.failures and failed >= _bar(rules.failures, is_open):

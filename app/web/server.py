@@ -43,6 +43,7 @@ from app.web.jobs.handlers import Handlers
 from app.web.jobs.runner import WebJobs
 from app.web.jobs.setup import pools_for, publish_types
 from app.web.leadership import Leadership
+from app.web.listening import listening, tls_context
 from app.web.maintenance import Maintenance
 from app.web.metrics import MetricsRoute
 from app.web.openapi import openapi_route
@@ -59,11 +60,6 @@ from app.wire import LARAVEL_JOB
 
 log = logging.getLogger("towline.web")
 FINISH_REQUESTS_S = 10
-
-# A client that speaks broken HTTP gets a 400. It should not also get a traceback in our log.
-_http_log = logging.getLogger("towline.http")
-_BROKEN = (HttpProcessingError, web.RequestPayloadError)
-_http_log.addFilter(lambda one: not (one.exc_info and isinstance(one.exc_info[1], _BROKEN)))
 
 
 @contextlib.asynccontextmanager
@@ -164,7 +160,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
                 **chores.loops(),
                 **web_jobs.loops(),
             ),
-            _listening(application, settings, tls, finish_requests) as address,
+            listening(application, settings, tls, finish_requests) as address,
         ):
             yield address
 
@@ -179,39 +175,6 @@ async def database_url(settings: WebSettings) -> AsyncIterator[str]:
         yield await asyncio.to_thread(stack.enter_context, server)
 
 
-@contextlib.asynccontextmanager
-async def _listening(
-    application: web.Application,
-    settings: WebSettings,
-    tls: ssl.SSLContext | None,
-    finish_requests: Callable[[], Awaitable[None]],
-) -> AsyncIterator[str]:
-    runner = web.AppRunner(
-        application,
-        max_line_size=16_384,  # For the longest file name, percent-encoded.
-        access_log=None,
-        logger=_http_log,
-        shutdown_timeout=1,
-    )
-    await runner.setup()
-    try:
-        site = web.TCPSite(runner, settings.host, settings.port, ssl_context=tls, backlog=2048)
-        try:
-            await site.start()
-        except (OSError, UnicodeError) as error:
-            raise StartupError(
-                f"cannot listen on {settings.host}:{settings.port} ({error}); "
-                "set another PORT or HOST"
-            ) from None
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        yield f"{'https' if tls else 'http'}://{host}:{runner.addresses[0][1]}"
-    finally:
-        for started in runner.sites:
-            await started.stop()
-        await finish_requests()
-        await runner.cleanup()
-
-
 def _health_routes(db: Database) -> list[Route]:
     async def alive(request: web.Request) -> web.Response:
         return answer({"ok": True})
@@ -221,20 +184,6 @@ def _health_routes(db: Database) -> list[Route]:
         return answer({"ok": True})
 
     return [Route("GET", "/healthz", alive, None), Route("GET", "/readyz", ready, None)]
-
-
-def tls_context(settings: WebSettings) -> ssl.SSLContext | None:
-    if settings.tls_cert is None:
-        return None
-    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    try:
-        context.load_cert_chain(settings.tls_cert, settings.tls_key, password="")
-    except OSError as error:
-        raise StartupError(
-            f"TLS_CERT and TLS_KEY could not be loaded ({error}); "
-            "give the paths of a PEM certificate chain and its unencrypted key"
-        ) from None
-    return context
 
 
 def _warn_of_closed_doors(settings: WebSettings) -> None:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from app.jobs.registry import Registry
 from app.queue.job_types import Room
+from app.spans import roughly
 from app.wire import JobSummary, WorkerInfo
 
 
@@ -74,13 +75,6 @@ class Situation:
             reason += f' from the queue "{job.queue}"'
         if able:
             last = max(able, key=lambda worker: worker.seen_at)
-            ago = span_in_words((self.now - last.seen_at).total_seconds())
+            ago = roughly((self.now - last.seen_at).total_seconds())
             reason += f" ({last.name} last seen {ago} ago)"
         return Why("unserved", reason)
-
-
-def span_in_words(seconds: float) -> str:
-    for unit, size_s in (("days", 86400), ("h", 3600), ("min", 60)):
-        if seconds >= 2 * size_s:
-            return f"{int(seconds // size_s)} {unit}"
-    return f"{max(int(seconds), 0)} s"

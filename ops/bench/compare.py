@@ -20,6 +20,7 @@ import documents
 import laravel_jobs
 import matrix
 import office
+import operating
 import psutil
 import scale
 import transfers
@@ -80,6 +81,7 @@ WORKLOADS = {
 LONG = {
     "full-database": scale.full_database,
     "dashboard": dashboard.pages,
+    "metrics": operating.metrics,
     "parked-claims": scale.parked_claims,
     "steady-load": scale.steady_load,
 }
@@ -90,6 +92,7 @@ WITH_BASELINES = {
     "home-link": matrix.over_a_home_link,
     "hooks": office.hooks,
     "deliveries": office.deliveries,
+    "commands": operating.commands,
     "files-folder": transfers.in_a_folder,
     "files-s3": transfers.in_a_bucket,
     "slow-link": transfers.over_a_slow_link,
@@ -173,7 +176,7 @@ def main() -> None:
     parser.add_argument("--oban-python", default=sys.executable, help="oban needs 3.12 or later")
     parser.add_argument("--dsn", help="a role that may create databases; default: an embedded one")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--scale", type=float, default=1, help="of full-database and parked-claims")
+    parser.add_argument("--scale", type=float, default=1, help="of the counts in those at scale")
     parser.add_argument("--seconds", type=float, default=600, help="the length of steady-load")
     options = parser.parse_args()
     if unknown := {*options.workloads, *options.only} - {*ALL, *PEERS}:

@@ -54,7 +54,7 @@ async def full_database(dsn: str, sizes: Sizes) -> Figures:
     finished, waiting = sizes.of(5_000_000), sizes.of(1_000_000)
     taken: dict[tuple[str, str], list[float]] = defaultdict(list)
     async with new_stack(dsn) as empty, new_stack(dsn) as full:
-        await _fill(full, finished, waiting)
+        await fill(full, finished, waiting)
         turns = [("empty", empty), ("full", full)]
         for _ in range(sizes.turns):
             for figure, measure in {"pickup p50, ms": _pickup, "drain, jobs/s": _drain}.items():
@@ -76,7 +76,7 @@ def _compared(figure: str, pair: dict[str, float]) -> Figures:
     return figures | {f"{figure}: {other} / {base}": other_value / base_value}
 
 
-async def _fill(stack: Stack, finished: int, waiting: int) -> None:
+async def fill(stack: Stack, finished: int, waiting: int) -> None:
     text = msgspec.json.encode(payload()).decode()
     for job_type, jobs, state in (
         ("bench.noop", finished, _FINISHED),

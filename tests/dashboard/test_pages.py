@@ -9,8 +9,9 @@ from support import ROOT, becomes, needs, working
 from visitor import ADMIN_TOKEN, Visitor, cookie_of, fail, words
 
 from app.client import NewJob
+from app.spans import duration
 from app.web.dashboard import actions, charts
-from app.web.dashboard.rendering import compact, duration
+from app.web.dashboard.rendering import compact
 
 
 def notice(answer):

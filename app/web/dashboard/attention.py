@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from datetime import datetime, timedelta
 from typing import Literal, NamedTuple
 
+from app.spans import duration
 from app.web.dashboard.backlog import Backlog
-from app.web.dashboard.rendering import ago, counted, duration, link
+from app.web.dashboard.rendering import ago, counted, link
 from app.web.waiting import Why
 from app.wire import DELIVERY_PREFIX, Alert, JobSummary, Pause, WorkerInfo
 

@@ -13,6 +13,7 @@ import jinja2
 from aiohttp import web
 from markupsafe import Markup
 
+from app.spans import duration, roughly
 from app.web.http import ApiError
 from app.wire import DELIVERY_PREFIX
 
@@ -40,20 +41,6 @@ def as_printed(text: str) -> str:
     return "\n".join(line.rstrip("\r").rpartition("\r")[2] for line in lines)
 
 
-def duration(seconds: float) -> str:
-    if seconds < 0.9995:
-        return f"{max(seconds, 0) * 1000:.0f} ms"
-    if seconds < 9.95:
-        return f"{seconds:.1f}".removesuffix(".0") + " s"
-    if (whole := round(seconds)) < 60:
-        return f"{whole} s"
-    units = [("d", whole // 86400), ("h", whole // 3600 % 24), ("min", whole // 60 % 60)]
-    units.append(("s", whole % 60 if whole < 600 else 0))
-    while not units[0][1]:
-        del units[0]
-    return " ".join(f"{amount} {unit}" for unit, amount in units[:2] if amount)
-
-
 def compact(number: float) -> str:
     for unit, size in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if number >= 0.9995 * size:
@@ -66,12 +53,9 @@ def counted(number: int, noun: str) -> str:
 
 
 def ago(moment: datetime, now: datetime) -> str:
-    seconds = abs((now - moment).total_seconds())
-    for unit, size, least in (("d", 86400, 2), ("h", 3600, 2), ("min", 60, 1), ("s", 1, 1)):
-        if seconds >= size * least:
-            span = f"{seconds // size:.0f} {unit}"
-            return f"{span} ago" if moment < now else f"in {span}"
-    return "now"
+    if (seconds := abs((now - moment).total_seconds())) < 1:
+        return "now"
+    return f"{roughly(seconds)} ago" if moment < now else f"in {roughly(seconds)}"
 
 
 def stamp(moment: datetime, text: str | None = None) -> Markup:
