@@ -1,5 +1,7 @@
 """How large and how deep JSON may be. Both roles check, so the check stands here."""
 
+import itertools
+
 from msgspec import Raw, Struct
 
 MIB = 2**20
@@ -8,6 +10,8 @@ MAX_ERROR_CHARACTERS = 4000
 MAX_PROGRESS_CHARACTERS = 500
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _AS_BRACKETS = bytes.maketrans(b"{}", b"[]")
+_AS_STEPS = bytes.maketrans(b"[]", b"\x01\xff")
+_QUICK_ROUNDS = 4
 
 
 class Limits(Struct, frozen=True):
@@ -63,8 +67,11 @@ def _deeper_than(json: bytes, levels: int) -> bool:
     # Dropping pairs of quotes first leaves few pieces to split into, and changes no bracket's side.
     structure = unescaped.translate(_AS_BRACKETS, _NOT_STRUCTURE).replace(b'""', b"")
     steps = b"".join(structure.split(b'"')[::2])
-    # Each round takes away the innermost level, everywhere at once.
-    return all(steps := steps.replace(b"[]", b"") for _ in range(levels))
+    # Each round takes away the innermost level everywhere, leaving little of most JSON to walk.
+    for _ in range(rounds := min(levels, _QUICK_ROUNDS)):
+        steps = steps.replace(b"[]", b"")
+    depths = itertools.accumulate(memoryview(steps.translate(_AS_STEPS)).cast("b"), initial=0)
+    return max(depths) > levels - rounds
 
 
 def excerpt(text: str, characters: int = MAX_ERROR_CHARACTERS) -> str:

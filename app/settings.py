@@ -26,13 +26,13 @@ _s3_url = kinds.http_url("the store's address, such as https://s3.example.com")
 
 def load_dotenv(path: Path = Path(".env"), *, prefix: str = "") -> None:
     """Adds the file's values to the environment. Settings that start with `prefix` are checked."""
-    checked = {name for name in SETTING_NAMES if name.startswith(prefix)}
+    checked = {name for name in _READ_BY_US if name.startswith(prefix)}
     values = read_env_file(path, checked)
     inherited = {name: value for name, value in os.environ.items() if values.get(name) != value}
     check_inherited(inherited, checked)
     DOTENV_VALUES.update(values)
     for name, value in values.items():
-        if name not in os.environ or (name in SETTING_NAMES and not os.environ[name].strip()):
+        if name not in os.environ or (name in _READ_BY_US and not os.environ[name].strip()):
             try:
                 os.environ[name] = value
             except UnicodeError:
@@ -213,4 +213,5 @@ class CommandSettings(Settings):
 
 _FIELDS = (*dataclasses.fields(WebSettings), *dataclasses.fields(WorkerSettings))
 SETTING_NAMES = frozenset(setting.name.upper() for setting in _FIELDS)
+_READ_BY_US = SETTING_NAMES | {one.name.upper() for one in dataclasses.fields(CommandSettings)}
 PRIVATE_NAMES = frozenset(one.name.upper() for one in _FIELDS if not one.metadata["shared"])

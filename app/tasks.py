@@ -18,6 +18,14 @@ async def wait_for(event: asyncio.Event, timeout_s: float | None) -> bool:
     return event.is_set()
 
 
+async def until(condition: Callable[[], object], timeout_s: float | None) -> None:
+    """By polling, for the end of work that is being wound down. It gives up quietly."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout_s):
+            while not condition():
+                await asyncio.sleep(0.01)
+
+
 async def first_of(*steps: Coroutine[Any, Any, object]) -> None:
     """Runs them together until one returns or raises, and cancels the rest."""
     tasks = [asyncio.create_task(step) for step in steps]

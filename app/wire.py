@@ -18,6 +18,7 @@ MAX_FILES = 1000  # Inputs of one job; and outputs.
 FILE_ROLE = r"[A-Za-z0-9_][A-Za-z0-9_-]{0,63}"
 MAX_STEPS = 100
 MOST_ATTEMPTS = 10_000
+DECISION_ENDINGS = (":on_done", ":on_failed")
 DELIVERY_PREFIX = "send:"
 TEN_YEARS_S = 10 * 365 * 86400
 
@@ -60,6 +61,10 @@ Sha256 = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z", description="64 lower-
 Status = Literal["queued", "running", "done", "failed", "cancelled"]
 Outcome = Literal["done", "failed", "cancelled", "lost", "interrupted", "released", "snoozed"]
 ENDED = frozenset({"done", "failed", "cancelled"})
+
+
+def is_decision(job_type: str) -> bool:
+    return job_type.endswith(DECISION_ENDINGS)
 
 
 def delivery_type(destination: str) -> str:

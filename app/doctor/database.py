@@ -7,7 +7,7 @@ from app.doctor.findings import Finding, failed, ok, refused, warning
 from app.errors import StartupError
 from app.queue import health
 from app.queue.embedded import url_if_running
-from app.queue.migrate import MIGRATIONS
+from app.queue.migrate import migration_files
 from app.queue.visit import Visit, visiting
 from app.setting_values import EMBEDDED
 from app.settings import WebSettings
@@ -48,7 +48,7 @@ def _schema(db: Visit, state: health.Health, version: int | None) -> Finding:
     server = f"Postgres {db.get_server_version().major}"
     if version is None:
         return ok("database", f"{server}; the web makes its tables when it starts")
-    newest = max(int(file.name.partition("_")[0]) for file in MIGRATIONS.glob("*.sql"))
+    newest = max(migration_files())
     detail = f"its schema is at version {version}, and this Towline's at {newest}"
     if version > newest:
         return failed("database", detail, "upgrade Towline")

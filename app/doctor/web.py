@@ -18,11 +18,10 @@ from app.storage import open_store
 from app.storage.audit import fault_of
 from app.storage.store import NotInStore, Store, StoreUnavailable, UnusableKey
 from app.web.hook_providers import provider_for
-from app.web.http import ApiError
-from app.web.jobs.deliveries import Sender, check_destination
-from app.web.new_jobs import job_of_section
-from app.web.schedules import first_timing
+from app.web.jobs.deliveries import Sender
 from app.web.listening import tls_context
+from app.web.schedules import first_timing
+from app.web.sections import check_alerts, job_of_hook, jobs_of_schedules
 
 SHORTEST_TOKEN = 16
 STORE_WITHIN_S = 30
@@ -70,20 +69,11 @@ def check_https(settings: WebSettings) -> Finding:
 
 def check_sections(settings: WebSettings, registry: Registry) -> None:
     """Raises for the mistakes in the job files that only a web's start would find."""
-    limits = settings.limits
-    for name, one in registry.schedules.items():
-        job_of_section(f"[schedules.{name}]", name, one, one.job, one.payload, registry, limits)
-        first_timing(name, one, datetime.now(UTC))
-    try:
-        for name, hook in registry.hooks.items():
-            if hook.job:
-                job_of_section(f"[hooks.{name}]", name, hook, hook.job, None, registry, limits)
-            else:
-                check_destination(f"[hooks.{name}]: forward", hook.forward or "", registry)
-        if registry.alerts:
-            check_destination("[alerts]: to", registry.alerts.to, registry)
-    except ApiError as error:
-        raise StartupError(str(error)) from None
+    for name in jobs_of_schedules(registry, settings.limits):
+        first_timing(name, registry.schedules[name], datetime.now(UTC))
+    for name, hook in registry.hooks.items():
+        job_of_hook(name, hook, registry, settings.limits)
+    check_alerts(registry)
 
 
 def check_secrets(settings: WebSettings, registry: Registry) -> Iterator[Finding]:

@@ -14,8 +14,9 @@ import msgspec
 from app.errors import StartupError
 from app.jobs.child_pool import LENGTH_BYTES, frame
 from app.jobs.context import BlockingContext
+from app.jobs.decorators import Definition
 from app.jobs.failures import Failure, JobError
-from app.jobs.python_jobs import Definition, import_definitions
+from app.jobs.python_jobs import import_definitions
 from app.jobs.values import decode_payload, encode_result
 from app.logs import log_to_stderr
 from app.protocol import ClaimedJob

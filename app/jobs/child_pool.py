@@ -73,7 +73,7 @@ class ChildPool:
         self._idle: list[_Child] = []
 
     async def call(self, context: Context) -> Raw:
-        child = self._take_idle(context._job_type) or await self._start(context._job_type)
+        child = self._take_idle(context.job_type) or await self._start(context.job_type)
         try:
             child.group.set_deadline(context._start.kill_at)
             answer = await child.call(context)

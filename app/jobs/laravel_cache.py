@@ -6,6 +6,7 @@ jobs add nothing to it, and get it only if every source still has its inode and 
 no deploy can set.
 """
 
+import asyncio
 import contextlib
 import functools
 import os
@@ -80,6 +81,12 @@ class _App:
     fill_after: float = 0
     is_filling: bool = False
     is_new: bool = True
+    sealing: asyncio.Task[None] | None = None  # The loop holds tasks only weakly.
+
+    def end_filling(self, cache: _Cache | None) -> None:
+        # The first may have come straight after a deploy, when little could be kept.
+        self.replace(cache, FEW_RUNS if self.is_new or not cache else MANY_RUNS)
+        self.is_filling = self.is_new = False
 
     def replace(self, cache: _Cache | None, runs: int) -> None:
         if self.cache:
@@ -102,15 +109,17 @@ class Caches:
             app.replace(None, FEW_RUNS)
         app.fill_after_runs -= 1
         if folder := self._folder_to_fill(app, path, scratch):
-            began, app.is_filling, cache = time.time(), True, None
+            since, app.is_filling, sealing = time.time() - SETTLE_S, True, None
             try:
                 yield php_flags(folder, fill=True)
                 with contextlib.suppress(OSError):
-                    cache = await _seal(folder, path, began - SETTLE_S)
+                    # Out of reach of anything that the job has forked and left running.
+                    kept = folder.rename(folder.parent.with_name(f"opcache-{os.urandom(8).hex()}"))
+                    # Not as part of the job, which is over, and must not be stopped now.
+                    app.sealing = sealing = asyncio.create_task(_seal(app, kept, path, since))
             finally:
-                # The first may have come straight after a deploy, when little could be kept.
-                app.replace(cache, FEW_RUNS if app.is_new or not cache else MANY_RUNS)
-                app.is_filling = app.is_new = False
+                if not sealing:
+                    app.end_filling(None)
         elif cache := app.cache:
             cache.holders += 1
             try:
@@ -157,13 +166,15 @@ def _stamp(path: str) -> Stamp:
     return found.st_ctime_ns, found.st_ino, found.st_dev
 
 
-async def _seal(filled: Path, app: str, since: float) -> _Cache:
-    # Out of reach of anything that the job has forked and left running.
-    folder = filled.rename(filled.with_name("filled"))
-    stamps, size = await settled(in_thread(_sift, folder, app, since))
-    folder = folder.rename(folder.parent.with_name(f"opcache-{os.urandom(8).hex()}"))
-    setup = str(folder / _SETUP)
-    return _Cache(folder, stamps | {setup: _stamp(setup)}, size)
+async def _seal(app: _App, folder: Path, path: str, since: float) -> None:
+    cache, setup = None, str(folder / _SETUP)
+    try:
+        stamps, size = await settled(in_thread(_sift, folder, path, since))
+        cache = _Cache(folder, stamps | {setup: _stamp(setup)}, size)
+    except OSError:
+        await in_thread(shutil.rmtree, folder, True)
+    finally:
+        app.end_filling(cache)
 
 
 def _sift(folder: Path, app: str, since: float) -> tuple[dict[str, Stamp], int]:

@@ -15,13 +15,15 @@
         unset($settings['opcache.file_cache'], $settings['opcache.file_update_protection']);
         $built = [@filectime(PHP_BINARY), @filectime($settings['extension_dir'])];
         $setup = md5(serialize([$built, get_loaded_extensions(), $settings]));
-        if ($mode === 'fill' ? @file_put_contents($file, $setup) : @file_get_contents($file) === $setup) {
+        // Without ini_set, a later job could not refuse the cache, so none is kept.
+        if ($mode === 'fill' ? function_exists('ini_set') && @file_put_contents($file, $setup)
+            : @file_get_contents($file) === $setup) {
             return;
         }
         @unlink($file);
     } catch (Error $disabledInPhpIni) {
     }
-    ini_set('opcache.enable', '0');
+    function_exists('ini_set') && ini_set('opcache.enable', '0');
 })();
 
 (static function () {

@@ -12,6 +12,7 @@ from app.jobs.file_kinds import damaged, encrypted
 from app.jobs.ocr import MAX_PIXELS, MAX_SIDE, Ocr, pillow
 from app.jobs.process import Finished
 from app.jobs.worker_faults import check_machine
+from app.tasks import task_group
 
 MAX_PAGES = 20_000
 _MAX_LAYER_BYTES = 128 * 2**20
@@ -81,18 +82,14 @@ async def _each_page(ctx: Context, count: int, read: Callable[[int], Awaitable[s
         ctx.progress(finished / count, f"{finished} of {count} pages")
         one_finished.set()
 
-    try:
-        async with asyncio.TaskGroup() as tasks:
-            while started < count:
-                if started - finished < ctx.cores:
-                    started += 1
-                    tasks.create_task(fill(started))
-                else:
-                    one_finished.clear()
-                    await one_finished.wait()
-    except ExceptionGroup as errors:  # Pages often fail together, and for one reason.
-        first = errors.exceptions[0]
-        raise first from first.__cause__
+    async with task_group() as tasks:  # Pages often fail together, and for one reason.
+        while started < count:
+            if started - finished < ctx.cores:
+                started += 1
+                tasks.create_task(fill(started))
+            else:
+                one_finished.clear()
+                await one_finished.wait()
     return texts
 
 

@@ -1,4 +1,4 @@
-"""Job types written in Python: the @job decorator, and importing the files that use it."""
+"""Job types written in Python: importing a file, and making a type of each of its definitions."""
 
 import contextvars
 import functools
@@ -8,105 +8,28 @@ import sys
 import traceback
 import types
 from collections.abc import Awaitable, Callable, Generator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, ParamSpec, Protocol, TypeVar
+from typing import Any
 
 import msgspec
 from msgspec import Raw
 
 from app.errors import StartupError
+from app.jobs import decorators
 from app.jobs.context import Context
+from app.jobs.decorators import DEFINED, Definition
 from app.jobs.job_type import Handler, JobType, Options, read_options
 from app.jobs.values import decode_payload
-
-F = TypeVar("F", bound=Callable[..., Any])
-P = ParamSpec("P")
-R_co = TypeVar("R_co", covariant=True)
-
-
-@dataclass(frozen=True)
-class Definition:
-    name: str
-    function: Callable[..., Any]
-    options: dict[str, Any]
-    payload_type: Any
-    importing: set[str]  # The modules that were being imported when it was defined.
-    side: str = "worker"
-    decides_on: str | None = None
-
-
-_definitions: list[Definition] = []
-
-
-class JobFunction(Protocol[P, R_co]):
-    """The function itself, with a decorator for each of its decisions."""
-
-    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R_co: ...
-
-    def on_done(self, function: F | None = None, /, **options: Any) -> Any: ...
-
-    def on_failed(self, function: F | None = None, /, **options: Any) -> Any: ...
-
-
-def job(
-    name: str, *, payload: Any = None, side: Literal["worker", "web"] = "worker", **options: Any
-) -> Callable[[Callable[P, R_co]], JobFunction[P, R_co]]:
-    """Makes `function(ctx, payload)` a job type, with the options that jobs.toml has.
-
-    `payload` is a type that msgspec can decode, such as a dataclass. Posts are checked against it.
-    """
-    if not isinstance(name, str):
-        raise TypeError('@job needs a name: write @job("invoice.read")')
-    if side not in ("worker", "web"):
-        raise TypeError('side must be "worker" or "web"')
-
-    def define(function: Any) -> Any:
-        _definitions.append(Definition(name, function, options, payload, _importing(), side))
-        function.on_done = functools.partial(_decision, name, "on_done")
-        function.on_failed = functools.partial(_decision, name, "on_failed")
-        return function
-
-    return define
-
-
-def on_done(job_type: str, **options: Any) -> Callable[[F], F]:
-    """Has the web run `function(ctx, result)` after each job of any type, built in or not."""
-    return _decorator(job_type, "on_done", options)
-
-
-def on_failed(job_type: str, **options: Any) -> Callable[[F], F]:
-    """Has the web run `function(ctx, error)` after each job that has failed for good."""
-    return _decorator(job_type, "on_failed", options)
-
-
-def _decorator(about: str, when: str, options: dict[str, Any]) -> Callable[[F], F]:
-    if not isinstance(about, str):
-        raise TypeError(f'@{when} needs the name of a job type: write @{when}("doc.index")')
-    return functools.partial(_decision, about, when, **options)
-
-
-def _decision(about: str, when: str, function: Any = None, /, **options: Any) -> Any:
-    if function is None:
-        return _decorator(about, when, options)
-    name = f"{about}:{when}"
-    _definitions.append(Definition(name, function, options, None, _importing(), "web", about))
-    return function
-
-
-def _importing() -> set[str]:
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return {f.f_globals.get("__name__", "") for f in frames if f.f_code.co_name == "<module>"}
 
 
 @functools.cache
 def import_definitions(file: Path) -> list[Definition]:
     """The jobs that a file defines, or imports."""
-    known = len(_definitions)
+    known = len(DEFINED)
     try:
         module = _import(file)
     except (Exception, SystemExit) as error:
-        del _definitions[known:]
+        del DEFINED[known:]
         story = traceback.TracebackException.from_exception(error)
         story.stack[:] = [frame for frame in story.stack if not _is_our_frame(frame.filename)]
         text = "".join(story.format()).rstrip()
@@ -117,8 +40,8 @@ def import_definitions(file: Path) -> list[Definition]:
         for value in vars(module).values()
         if inspect.ismodule(value) or inspect.isfunction(value)
     }
-    earlier = [found for found in _definitions[:known] if found.importing & in_scope]
-    return earlier + _definitions[known:]
+    earlier = [found for found in DEFINED[:known] if found.importing & in_scope]
+    return earlier + DEFINED[known:]
 
 
 def _import(file: Path) -> types.ModuleType:
@@ -143,7 +66,9 @@ def _import(file: Path) -> types.ModuleType:
 
 
 def _is_our_frame(filename: str) -> bool:
-    return filename in (__file__, importlib.__file__) or filename.startswith("<frozen importlib")
+    return filename in (__file__, decorators.__file__, importlib.__file__) or filename.startswith(
+        "<frozen importlib"
+    )
 
 
 def read_python(file: Path) -> list[JobType]:
@@ -196,7 +121,7 @@ def _handler(function: Callable[..., Any]) -> Handler:
     in_worker = _is_async(function)
 
     def call(ctx: Context, payload: Raw) -> Any:
-        job_type = ctx._job_type
+        job_type = ctx.job_type
         if job_type.fields.has_checks:
             job_type.fields.read(payload)  # The web's checks may be older than ours.
         if in_worker:

@@ -17,7 +17,7 @@ from app.jobs.job_type import JobType, Options, read_options
 from app.jobs.python_jobs import read_python
 from app.jobs.sections import Alerts, Destination, Hook, Schedule
 from app.jobs.toml_jobs import named_tables, read_document, read_table, read_tables
-from app.wire import DELIVERY_PREFIX, LARAVEL_JOB, delivery_type
+from app.wire import DECISION_ENDINGS, DELIVERY_PREFIX, LARAVEL_JOB, delivery_type, is_decision
 
 BUILT_IN = ["doc_index", "pdf_render", "media_convert", "audio_transcribe"]
 _WEB_OPTIONS = {
@@ -46,7 +46,7 @@ class Registry(dict[str, JobType]):
     def is_watched(self, name: str) -> bool:
         """Whether SQL has more to do when one of its jobs starts or ends."""
         options = self[name].options
-        decided = f"{name}:on_done" in self or f"{name}:on_failed" in self
+        decided = any(name + ending in self for ending in DECISION_ENDINGS)
         return bool(options.limit or options.rate or decided)
 
     def add(self, new: JobType) -> None:
@@ -133,7 +133,7 @@ def _check_web_side(registry: Registry) -> None:
     for job_type in registry.values():
         where = f'{job_type.file}: "{job_type.name}"'
         name = job_type.name
-        is_kept = name.startswith(DELIVERY_PREFIX) or name.endswith((":on_done", ":on_failed"))
+        is_kept = name.startswith(DELIVERY_PREFIX) or is_decision(name)
         if is_kept and not job_type.internal:
             raise StartupError(f"{where} has the name of a delivery or a decision; rename it")
         if job_type.on_web:

@@ -92,7 +92,7 @@ def read_table(name: str, table: dict[str, Any], file: Path) -> JobType:
 
     async def run(ctx: Context, payload: Raw) -> object:
         argv, stdin = program.run, program.stdin
-        values = ctx._job_type.fields.read(payload)
+        values = ctx.job_type.fields.read(payload)
         for role in inputs:
             values[f"in.{role}"] = str(await ctx.input(role))
         for role in program.outputs:

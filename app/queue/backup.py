@@ -50,6 +50,15 @@ async def load(url: str, file: IO[bytes]) -> None:
         program = find_client("pg_restore", db.get_server_version().major)
         options = "--single-transaction", "--no-owner", "--no-privileges"
         await _run(program, url, *options, stdin=file)
+        # With no privileges restored, anyone could call a function that runs as its owner.
+        await db.execute(
+            """
+            DO $$ BEGIN
+                REVOKE ALL ON FUNCTION towline.enqueue FROM PUBLIC;
+            EXCEPTION WHEN undefined_function OR invalid_schema_name THEN -- An older dump.
+            END $$
+            """
+        )
         await db.execute("ANALYZE")  # A dump has no statistics.
 
 

@@ -34,8 +34,8 @@ PING_EVERY_S = 1
 SILENT_AFTER_S = 3
 # DISCARD ALL would drop the plans of our own functions too.
 _DISCARD = """
-    RESET ROLE; RESET ALL; CLOSE ALL; DEALLOCATE ALL; UNLISTEN *; DISCARD TEMP;
-    SELECT pg_advisory_unlock_all()
+    SET SESSION AUTHORIZATION DEFAULT; RESET ROLE; RESET ALL; CLOSE ALL; DEALLOCATE ALL;
+    UNLISTEN *; DISCARD TEMP; DISCARD SEQUENCES; SELECT pg_advisory_unlock_all()
 """
 if TYPE_CHECKING:
     Connection = asyncpg.pool.PoolConnectionProxy[asyncpg.Record]

@@ -10,6 +10,7 @@ from msgspec import Raw
 from app.queue.database import Database
 from app.wire import Child, Job, JobSummary, Progress, Status
 
+LARGEST_ID = 2**63 - 1
 MOST_CHILDREN_SHOWN = 100
 _SUMMARY = """
     id, type, queue, group_name AS "group", priority, key, name, status, attempts, max_attempts,

@@ -12,9 +12,13 @@ MIGRATIONS = Path(__file__).with_name("migrations")
 _LOCK = int.from_bytes(b"towline")
 
 
+def migration_files() -> dict[int, Path]:
+    return {int(file.name.partition("_")[0]): file for file in MIGRATIONS.glob("*.sql")}
+
+
 async def migrate(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
     """All or nothing, under a lock, so that web processes may start together."""
-    files = {int(file.name.partition("_")[0]): file for file in MIGRATIONS.glob("*.sql")}
+    files = migration_files()
     async with connection.transaction(isolation="read_committed"):
         await connection.execute("SELECT pg_advisory_xact_lock($1)", _LOCK)
         current = 0

@@ -189,7 +189,7 @@ async def still_failed(db: Database, since: datetime, at_most: int) -> Counter[s
     return Counter({row[0]: row[1] for row in rows})
 
 
-async def held(db: Database, each: int) -> list[int]:
+async def running_ids(db: Database, each: int) -> list[int]:
     """The jobs that each worker has held for longest."""
     rows = await db.queries.fetch(
         """

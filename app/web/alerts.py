@@ -5,17 +5,16 @@ from datetime import datetime
 import msgspec
 from msgspec import Raw
 
-from app.errors import StartupError
 from app.jobs.registry import Registry
 from app.jobs.sections import Alerts
 from app.queue import alerts, jobs, upkeep
 from app.queue.database import Database
 from app.queue.enqueue import JobRow
-from app.web.hints import Hints
-from app.web.http import ApiError
-from app.web.jobs.deliveries import Message, check_destination, delivery
-from app.web.overview import Overview
 from app.spans import roughly
+from app.web.hints import Hints
+from app.web.messages import Message, delivery
+from app.web.overview import Overview
+from app.web.sections import check_alerts
 from app.wire import delivery_type
 
 LOOK_EVERY_S = 30
@@ -29,11 +28,7 @@ _AS_PLAIN_TEXT = str.maketrans(
 class Alerter:
     def __init__(self, db: Database, registry: Registry, overview: Overview, hints: Hints) -> None:
         self._db, self._registry, self._overview, self._hints = db, registry, overview, hints
-        if registry.alerts:
-            try:
-                check_destination("to", registry.alerts.to, registry)
-            except ApiError as error:
-                raise StartupError(f"[alerts]: {error}") from None
+        check_alerts(registry)
 
     async def check(self, *, could_hear_workers: bool) -> float:
         """Each alert is a name with a text: in `wrong` if it should be open, else in `well`."""

@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from aiohttp import web
+
 from app.jobs.registry import Registry
 from app.queue import jobs, pauses
 from app.queue.database import Database
@@ -76,3 +78,13 @@ class Control:
     async def resume(self, scope: str, name: str) -> None:
         await pauses.resume(self.db, scope, name)
         self.hints.send("ready")
+
+
+def job_id_from(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and len(text) < 19):
+        raise no_such_job()
+    return int(text)
+
+
+def job_id_of(request: web.Request) -> int:
+    return job_id_from(request.match_info["id"])

@@ -7,6 +7,9 @@ from urllib.parse import quote
 
 from aiohttp import web
 
+from app.queue import files
+from app.queue.database import Database
+from app.storage.audit import fault_of
 from app.storage.store import NotInStore, Stat, Store, StoreUnavailable, Unreadable
 from app.web.http import ApiError
 from app.wire import SHA256_HEADER
@@ -21,6 +24,18 @@ _INERT = {
     "Cache-Control": "private, no-transform",
     "Accept-Ranges": "bytes",
 }
+
+
+async def send_published(
+    request: web.Request, db: Database, store: Store, file: files.FileRow
+) -> web.StreamResponse:
+    etag = file.etag  # Of an output that was saved to a key, which its owner may write over.
+    with contextlib.suppress(NotInStore):
+        changed = etag and (now := (await store.stat(file.key)).etag) != etag
+        # A copy of the store has new tags for the same content, which is not a replacement.
+        if changed and not await fault_of(store, file.key, file.size, file.sha256):
+            await files.mark_published(db, {file.id: (etag := now)})
+    return await send_file(request, store, file.key, file.name, file.sha256, etag)
 
 
 async def send_file(

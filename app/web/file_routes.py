@@ -1,6 +1,5 @@
 """The routes that move files: /v1 for producers, and /worker for an attempt's own files."""
 
-import contextlib
 import functools
 import re
 import uuid
@@ -11,20 +10,18 @@ from aiohttp import web
 from msgspec import Struct
 
 from app.errors import did_you_mean
-from app.keys import our_key
 from app.protocol import AttemptId
 from app.queue import attempts, files
 from app.queue.database import Database
 from app.queue.files import Place
-from app.storage.audit import fault_of
-from app.storage.store import NotInStore, Store
+from app.storage.store import Store
+from app.web.attempts import attempt_id, held_again, superseded
 from app.web.bearers import BEARER
-from app.web.downloads import send_file
+from app.web.downloads import send_file, send_published
 from app.web.fence import hidden_files
 from app.web.gate import Route, TokenKind
 from app.web.http import ApiError, Shape, answer, body_chunks, invalid, read_text
-from app.web.job_files import file_id_of
-from app.web.single_job_routes import attempt_id, held_again, superseded
+from app.web.job_files import file_id_of, key_of
 from app.web.uploads import Uploads
 from app.wire import FILE_ROLE, Checksum, File, FileName, JobFiles, NewUpload, Sha256
 
@@ -77,19 +74,7 @@ class FileRoutes:
         if not file or await hidden_files(self.db, request[BEARER], [file.id]):
             message = "there is no file with this id; unused uploads go after a day, and other "
             raise ApiError(404, "not_found", message + "files with their last job")
-        etag = file.etag and await self._etag_after_a_move(file)
-        return await send_file(request, self.store, file.key, file.name, file.sha256, etag)
-
-    async def _etag_after_a_move(self, file: files.FileRow) -> str | None:
-        """A copy of the store has new tags for the same content, which is not a replacement."""
-        with contextlib.suppress(NotInStore):
-            etag = (await self.store.stat(file.key)).etag
-            if etag != file.etag and not await fault_of(
-                self.store, file.key, file.size, file.sha256
-            ):
-                await files.mark_published(self.db, {file.id: etag})
-                return etag
-        return file.etag
+        return await send_published(request, self.db, self.store, file)
 
     async def get_input(self, request: web.Request) -> web.StreamResponse:
         inputs = (await self._files_of(attempt_id(request))).inputs
@@ -97,7 +82,7 @@ class FileRoutes:
         if role not in inputs:
             raise ApiError(404, "not_found", f"no such input; {did_you_mean(role, inputs)}")
         given = inputs[role]
-        key = given.key or our_key(uuid.UUID(given.id))
+        key = key_of(given)
         if self.store.signs:
             return web.Response(status=307, headers={"Location": await self.store.sign_read(key)})
         return await send_file(request, self.store, key, given.name, given.sha256)

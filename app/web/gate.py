@@ -1,7 +1,5 @@
 """What every request passes through: HTTPS, then its token, and errors turned into answers."""
 
-import asyncio
-import contextlib
 import functools
 import ipaddress
 import logging
@@ -17,6 +15,7 @@ from app.queue.database import UNAVAILABLE
 from app.setting_values import Network
 from app.settings import WebSettings
 from app.storage.store import StoreUnavailable, UnusableKey
+from app.tasks import until
 from app.web.bearers import BEARER, Bearer, Bearers
 from app.web.bearers import TokenKind as TokenKind
 from app.web.http import ApiError
@@ -42,10 +41,7 @@ class Traffic:
 
     async def finish(self, within_s: float) -> None:
         self.closing = True
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(within_s):
-                while self.requests:
-                    await asyncio.sleep(0.01)
+        await until(lambda: not self.requests, within_s)
 
 
 def build_application(

@@ -9,7 +9,6 @@ import msgspec
 from aiohttp import web
 from msgspec import Raw
 
-from app.errors import StartupError
 from app.jobs.registry import Registry
 from app.jobs.sections import Hook
 from app.limits import Limits, OverLimit
@@ -18,8 +17,8 @@ from app.web.gate import Route
 from app.web.hook_providers import Provider, StandardWebhooks, provider_for
 from app.web.http import ApiError, answer, read_body
 from app.web.intake import Intake
-from app.web.jobs.deliveries import Message, check_destination, delivery
-from app.web.new_jobs import job_of_section
+from app.web.messages import Message, delivery
+from app.web.sections import job_of_hook
 from app.wire import Accepted
 
 _CREDENTIALS = ("authorization", "proxy-authorization", "cookie")
@@ -29,8 +28,8 @@ _encode, _decode = msgspec.json.Encoder().encode, msgspec.json.Decoder(Raw).deco
 class _Door(NamedTuple):
     name: str
     hook: Hook
-    provider: Provider
     job: JobRow | None
+    provider: Provider
 
 
 class HookRoutes:
@@ -43,18 +42,12 @@ class HookRoutes:
     ) -> None:
         self._registry, self._limits = registry, limits
         self._intake, self._check_https = intake, check_https
-        self._doors = {name: self._door(name, hook) for name, hook in registry.hooks.items()}
-
-    def _door(self, name: str, hook: Hook) -> _Door:
-        job, where = None, f"[hooks.{name}]"
-        if hook.job:
-            job = job_of_section(where, name, hook, hook.job, None, self._registry, self._limits)
-        else:
-            try:
-                check_destination("forward", hook.forward or "", self._registry)
-            except ApiError as error:
-                raise StartupError(f"{where}: {error}") from None
-        return _Door(name, hook, provider_for(name, hook), job)
+        self._doors = {
+            name: _Door(
+                name, hook, job_of_hook(name, hook, registry, limits), provider_for(name, hook)
+            )
+            for name, hook in registry.hooks.items()
+        }
 
     @property
     def signing_keys(self) -> dict[str, list[bytes]]:

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Awaitable, Mapping
 from typing import Any, Generic, TypeVar
 
 import msgspec
-from aiohttp import http_exceptions, web
+from aiohttp import StreamReader, http_exceptions, web
 
 from app.json_slips import with_slip
 from app.limits import MIB
@@ -73,32 +73,30 @@ class LateAnswer:
         return self._stream
 
 
-def _bad_body() -> ApiError:
-    message = "the body is cut short, or is not what its Content-Encoding says; send it again"
-    return ApiError(400, "bad_body", message)
+async def _next_chunk(body: StreamReader) -> bytes:
+    try:
+        if body.is_eof():  # It has all come, as most do with their headers.
+            return body.read_nowait()
+        async with asyncio.timeout(BODY_SILENCE_S):
+            return await body.readany()
+    except (*_BROKEN_BODY, TimeoutError):
+        message = "the body is cut short, or is not what its Content-Encoding says; send it again"
+        raise ApiError(400, "bad_body", message) from None
 
 
 async def body_chunks(request: web.Request) -> AsyncIterator[bytes]:
     """The body as it comes, decompressed."""
     while not request.content.at_eof():
-        try:
-            async with asyncio.timeout(BODY_SILENCE_S):
-                chunk = await request.content.readany()
-        except (*_BROKEN_BODY, TimeoutError):
-            raise _bad_body() from None
-        yield chunk
+        yield await _next_chunk(request.content)
 
 
 async def read_body(request: web.Request, max_bytes: int = MIB, setting: str = "") -> bytes:
     """The body, decompressed. Stops reading as soon as it is known to be too large."""
-    chunks, size = [], 0
-    try:
-        too_large = (request.content_length or 0) > max_bytes
-        while not too_large and not request.content.at_eof():
-            chunks.append(await request.content.readany())
-            too_large = (size := size + len(chunks[-1])) > max_bytes
-    except _BROKEN_BODY:
-        raise _bad_body() from None
+    chunks, size, body = [], 0, request.content
+    too_large = (request.content_length or 0) > max_bytes
+    while not too_large and not body.at_eof():
+        chunks.append(await _next_chunk(body))
+        too_large = (size := size + len(chunks[-1])) > max_bytes
     if too_large:
         fix = f"send less, or raise {setting} on the web" if setting else "send less"
         raise ApiError(413, "too_large", f"the body is over {max_bytes:,} bytes; {fix}")

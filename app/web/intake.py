@@ -31,7 +31,7 @@ _Request = tuple[list[JobRow], str | None, "asyncio.Future[Receipt | None]"]
 class Intake:
     def __init__(self, db: Database, claims: Claims, hints: Hints) -> None:
         self._db, self._claims, self._hints = db, claims, hints
-        # Only a key can make an insert wait, so requests with keys share apart from the rest.
+        # An app's open transaction can hold a key, so requests with keys share apart from the rest.
         self._waiting: dict[bool, collections.deque[_Request]] = {}
         self._committers: dict[bool, asyncio.Task[None]] = {}  # The loop holds tasks only weakly.
 

@@ -9,7 +9,7 @@ import msgspec
 
 from app.errors import did_you_mean
 from app.jobs.job_type import JobType
-from app.keys import why_not_a_key
+from app.keys import our_key, why_not_a_key
 from app.limits import Limits, TooLarge
 from app.queue import files
 from app.queue.database import Database
@@ -33,6 +33,10 @@ def file_id_of(text: str) -> UUID | None:
         return UUID(text)
     except ValueError:
         return None
+
+
+def key_of(given: Input) -> str:
+    return given.key or our_key(UUID(given.id))
 
 
 def names_a_file(given: str | StoreKey) -> bool:

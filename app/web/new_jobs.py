@@ -1,21 +1,19 @@
 """Checking a posted job, and filling in its defaults."""
 
-import re
 from typing import Annotated
 
-from msgspec import Raw, Struct, json
+from msgspec import Raw, Struct
 
-from app.errors import StartupError, did_you_mean
+from app.errors import did_you_mean
 from app.jobs.payload_fields import BadPayload
 from app.jobs.registry import Registry
-from app.jobs.sections import MakesJobs
 from app.limits import MIB, Limits, OverLimit
 from app.protocol import NULL
 from app.queue.enqueue import JobRow, Link, StepRow
 from app.web.chains import PostedStep, check_step, files_offered
 from app.web.http import ApiError, Shape, invalid
-from app.web.job_files import WithFiles, check_roles, named_files
-from app.web.jobs.deliveries import check_destination
+from app.web.job_files import WithFiles, check_roles
+from app.web.messages import check_destination
 from app.wire import DEFAULT_PRIORITY, DEFAULT_QUEUE, STEPS, NewJob
 
 
@@ -121,35 +119,6 @@ def _link(job: PostedJob, registry: Registry, limits: Limits) -> Link:
             job_type, inputs | (offered or set()) if row.takes_outputs else inputs
         )
     return Link(job.notify, steps or None)
-
-
-def job_of_section(
-    where: str,
-    name: str,
-    section: MakesJobs,
-    job_type: str,
-    payload: object,
-    registry: Registry,
-    limits: Limits,
-) -> JobRow:
-    """The job that a hook or a schedule makes, checked once. A hook's payload is None so far."""
-    fields = {field: getattr(section, field) for field in MakesJobs.__struct_fields__}
-    fields |= {"type": job_type, "name": name, "payload": payload}
-    if job_type in registry and registry[job_type].options.inputs:
-        raise StartupError(
-            f"{where}: {job_type} needs a file; name a web-side job, and have that queue it"
-        )
-    try:
-        job = Shape(PostedJob).of_json(json.encode(fields).decode())
-        row = check_job(job, registry, limits, payload_is_known=payload is not None)
-    except (ApiError, OverLimit) as error:
-        raise StartupError(f"{where}: {re.sub('^type ', 'job ', str(error))}") from None
-    for named in named_files([WithFiles("", job, row)]):
-        raise StartupError(
-            f"{where}: {named.where[:-1]} may only name files of the step before; to name others, "
-            "queue the chain from a web-side job"
-        )
-    return row
 
 
 def check_batch(

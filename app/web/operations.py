@@ -16,11 +16,12 @@ from app.access import (
     TokenName,
 )
 from app.protocol import Heartbeat, HeartbeatAnswer
+from app.web.attempts import ATTEMPT_ID
 from app.web.env_routes import Patience
 from app.web.file_routes import StreamQuery
 from app.web.output_routes import OutputQuery
 from app.web.producer_routes import JobQuery, ListQuery
-from app.web.single_job_routes import ATTEMPT_ID, Claimed, Failure, Result, SingleClaim, Snooze
+from app.web.single_job_routes import Claimed, Failure, Result, SingleClaim, Snooze
 from app.wire import (
     Accepted,
     AcceptedBatch,

@@ -1,15 +1,15 @@
 """Deciding what the end of an attempt means for its job, and recording it."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from app.jobs.job_type import Options, retry_delay_s
 from app.jobs.registry import Registry
 from app.limits import excerpt
-from app.protocol import NULL, AttemptId, Report
+from app.protocol import NULL, AttemptId, ChildEnd, Report
 from app.queue import attempts, losses
-from app.queue.attempts import Ending
-from app.queue.database import Database
+from app.queue.attempts import Ended, Ending
+from app.queue.database import Connection, Database
 from app.storage.store import Store, StoreUnavailable
 from app.web.hints import Hints
 from app.web.hub import Hub
@@ -35,7 +35,20 @@ class Outcomes:
             missed = missed - back | await self._record([late[attempt] for attempt in back])
         await self.confirm_stops(missed)
         recorded = await attempts.recorded_outcomes(self._db, missed)
-        return sorted(one for one in missed if recorded.get(one, "returned") != late[one].outcome)
+        return sorted(one for one in missed if not _repeats(late[one], recorded.get(one)))
+
+    async def end_within(self, transaction: Connection, done: Report) -> Ended:
+        """Records a success as part of the caller's transaction. `announce` follows its commit."""
+        ended = await attempts.end_attempts(self._db, [_done(done)], transaction)
+        if ended.missed and await losses.give_back(self._db, [(done.job_id, done.token)]):
+            return await attempts.end_attempts(self._db, [_done(done)], transaction)
+        return ended
+
+    def announce(self, ended: Ended) -> set[AttemptId]:
+        """Wakes what waited for these ends. Returns the attempts that did not hold their jobs."""
+        self._hints.send("ready", ended.ready_types)
+        self._hints.send("ended")
+        return {one[:2] for one in ended.missed}
 
     async def put_back(self, unstarted: Iterable[AttemptId]) -> None:
         """Queues jobs again as if they had never been claimed."""
@@ -63,9 +76,7 @@ class Outcomes:
         for report in reports:
             job_id, token, outcome = report.job_id, report.token, report.outcome
             if outcome == "done":
-                result = None if report.result == NULL else str(report.result, "utf-8")
-                ending = job_id, token, outcome, result, None, None
-                (to_publish if report.publish else endings).append(ending)
+                (to_publish if report.publish else endings).append(_done(report))
             elif outcome == "failed" and not report.fatal and job_id not in delays:
                 not_running.add((job_id, token))  # Were it back by now, it would get no retry.
             elif outcome == "failed":
@@ -113,9 +124,7 @@ class Outcomes:
             why = Progress(1, f"saving its outputs to their keys, and trying again after: {error}")
             await attempts.record_progress(self._db, {ending[:2]: why})
             raise
-        self._hints.send("ready", ended.ready_types)
-        self._hints.send("ended")
-        return {one[:2] for one in ended.missed}
+        return self.announce(ended)
 
     async def _release(
         self, how: Literal["lost", "interrupted"], reasons: Mapping[AttemptId, str | None]
@@ -133,8 +142,17 @@ class Outcomes:
         if not endings:
             return set()
         ended = await attempts.end_attempts(self._db, endings)
-        self._hints.send("ready", ended.ready_types)
-        self._hints.send("ended")
         if any(ending[5] for ending in endings):
             self._hints.send("scheduled")
-        return {one[:2] for one in ended.missed}
+        return self.announce(ended)
+
+
+def _done(report: Report) -> Ending:
+    result = None if report.result == NULL else str(report.result, "utf-8")
+    return report.job_id, report.token, "done", result, None, None
+
+
+def _repeats(report: Report, recorded: str | None) -> bool:
+    if report.outcome in get_args(ChildEnd):  # The hub has decided what each is recorded as.
+        return recorded in ("done", "released")
+    return report.outcome == (recorded or "returned")

@@ -14,10 +14,10 @@ from app.queue import output
 from app.queue.database import Database
 from app.web import fence
 from app.web.bearers import BEARER
-from app.web.control import no_such_job
+from app.web.control import job_id_of, no_such_job
 from app.web.gate import Route, Traffic
 from app.web.http import Shape, answer, read_text
-from app.web.producer_routes import job_id_of
+from app.web.versions import versioned
 from app.wire import MAX_WAIT_S
 
 LOOK_EVERY_S = 0.2  # As often as a worker sends.
@@ -52,7 +52,7 @@ class OutputRoutes:
         ]
 
     async def add(self, request: web.Request) -> web.Response:
-        pieces = _POSTED.of_json(await read_text(request)).pieces
+        pieces = versioned(_POSTED, await read_text(request)).pieces
         await output.add(self.db, [one for one in pieces if request[BEARER].owns(one.token)])
         return answer({"ok": True})
 

@@ -16,7 +16,7 @@ from app.queue.database import Database
 from app.queue.enqueue import JobRow
 from app.web import fence
 from app.web.bearers import BEARER
-from app.web.control import Control, no_such_job
+from app.web.control import Control, job_id_of, no_such_job
 from app.web.endings import Endings
 from app.web.gate import Route
 from app.web.http import ENVELOPE_BYTES, Shape, answer, invalid, read_text
@@ -39,7 +39,6 @@ from app.wire import (
 )
 
 MAX_JOB_WAIT_S = 300
-_LARGEST_ID = 2**63 - 1
 
 
 class JobQuery(Struct, forbid_unknown_fields=True):
@@ -56,8 +55,8 @@ class ListQuery(Struct, forbid_unknown_fields=True):
     name: Name | None = None
     limit: Annotated[int, Meta(ge=1, le=1000, description="a whole number from 1 to 1000")] = 50
     cursor: Annotated[
-        int, Meta(ge=0, le=_LARGEST_ID, description="the cursor that the last page gave")
-    ] = _LARGEST_ID
+        int, Meta(ge=0, le=jobs.LARGEST_ID, description="the cursor that the last page gave")
+    ] = jobs.LARGEST_ID
 
 
 _JOB, _PAUSE = Shape(PostedJob), Shape(Pause)
@@ -217,13 +216,6 @@ def _receipt_key(request: web.Request, body: str) -> str | None:
     whose = hashlib.sha256(f"{request[BEARER].name or ''} ".encode())
     whose.update(body.encode())
     return given + whose.hexdigest()[:16]
-
-
-def job_id_of(request: web.Request) -> int:
-    text = request.match_info["id"]
-    if not (text.isascii() and text.isdigit() and len(text) < 19):
-        raise no_such_job()
-    return int(text)
 
 
 async def _pause_target(request: web.Request) -> tuple[str, str]:

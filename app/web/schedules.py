@@ -14,7 +14,7 @@ from app.queue import schedules, upkeep
 from app.queue.database import Database
 from app.queue.schedules import Timing
 from app.web.hints import Hints
-from app.web.new_jobs import job_of_section
+from app.web.sections import jobs_of_schedules
 
 log = logging.getLogger("towline.web")
 LOOK_EVERY_S = 10
@@ -41,12 +41,7 @@ def next_tick(cron: str, timezone: str, after: datetime) -> datetime:
 class Schedules:
     def __init__(self, db: Database, registry: Registry, limits: Limits, hints: Hints) -> None:
         self._db, self._defined, self._hints = db, registry.schedules, hints
-        self._jobs = {
-            name: job_of_section(
-                f"[schedules.{name}]", name, one, one.job, one.payload, registry, limits
-            )
-            for name, one in self._defined.items()
-        }
+        self._jobs = jobs_of_schedules(registry, limits)
 
     async def publish(self, now: datetime | None = None, *, leads: bool) -> None:
         now = now or await upkeep.now(self._db)

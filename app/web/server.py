@@ -3,13 +3,10 @@
 import asyncio
 import contextlib
 import logging
-import ssl
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
-from app.errors import StartupError
 from app.jobs.registry import Registry
 from app.queue import upkeep
 from app.queue.database import Database, open_database
@@ -112,7 +109,7 @@ async def serving(settings: WebSettings, registry: Registry) -> AsyncIterator[st
             maintenance,
             lease_s,
         )
-        handlers = Handlers(db, registry, limits, store, uploads, checks, hints)
+        handlers = Handlers(db, registry, limits, store, uploads, checks, outcomes, hints)
         pools = pools_for(registry, settings, handlers, hooks.signing_keys)
         web_jobs = WebJobs(db, registry, claims, outcomes, heartbeats, lease_s, pools)
         for_workers = WorkerRoutes(

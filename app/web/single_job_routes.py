@@ -1,6 +1,5 @@
 """The routes for workers in other languages: adapters over the batch protocol."""
 
-import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Annotated
@@ -21,7 +20,7 @@ from app.protocol import (
 from app.queue import attempts, files, losses
 from app.queue.attempts import Claim, Held
 from app.queue.database import Database
-from app.web.bearers import BEARER
+from app.web.attempts import attempt_id, held_again, superseded
 from app.web.gate import Route
 from app.web.heartbeats import instance_for_name
 from app.web.http import ENVELOPE_BYTES, ApiError, Shape, answer, read_text
@@ -30,7 +29,6 @@ from app.web.outcomes import Outcomes
 from app.wire import Delay, Input, JobFiles, Name, Progress
 
 SINGLE_JOB_GRACE_S = 60
-ATTEMPT_ID = re.compile(r"([0-9]{1,18})-([0-7][0-9a-f]{15})")
 _Names = Annotated[list[Name] | None, Meta(description='a list of names such as ["a", "b"]')]
 
 
@@ -162,28 +160,8 @@ class SingleJobRoutes:
         return answer({"ok": True})
 
 
-async def held_again(db: Database, attempt: AttemptId) -> Held | None:
-    """The attempt's job, which it gets back if it was lost and nobody has run it since."""
-    if not (job := await attempts.held(db, attempt)) and await losses.give_back(db, [attempt]):
-        return await attempts.held(db, attempt)
-    return job
-
-
-def superseded() -> ApiError:
-    message = "this claim no longer holds its job, so nothing was done; claim the next"
-    return ApiError(409, "superseded", message)
-
-
 def _single_job(job: ClaimedJob) -> SingleJob:
     given = job.files or JobFiles()
     path = protocol.attempt_path(job.job_id, job.token)
     facts = job.job_id, job.type, job.attempt, job.timeout, job.queue, job.group, job.payload
     return SingleJob(path, *facts, given.inputs, given.save_to)
-
-
-def attempt_id(request: web.Request) -> tuple[int, int]:
-    if match := ATTEMPT_ID.fullmatch(request.match_info["id"]):
-        if not request[BEARER].owns(token := int(match[2], 16)):
-            raise ApiError(403, "forbidden", "this claim was not made with this token")
-        return int(match[1]), token
-    raise ApiError(404, "not_found", "this is not a claim's id; use the claim's `id`, not `job_id`")

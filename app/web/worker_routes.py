@@ -1,14 +1,9 @@
 """The batch protocol that our own worker speaks."""
 
-import contextlib
-import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import TypeVar
 
-import msgspec
 from aiohttp import web
-from msgspec import Struct
 
 from app import protocol
 from app.jobs.registry import Registry
@@ -36,18 +31,11 @@ from app.web.claims import Claims
 from app.web.gate import Route
 from app.web.heartbeats import Heartbeats, instance_for_name
 from app.web.hints import Hints
-from app.web.http import ENVELOPE_BYTES, ApiError, LateAnswer, Shape, answer, read_text
+from app.web.http import ENVELOPE_BYTES, LateAnswer, Shape, answer, read_text
 from app.web.hub import Hub
 from app.web.outcomes import Outcomes
-from app.wire import DELIVERY_PREFIX, LARAVEL_JOB, MAX_WAIT_S
-
-T = TypeVar("T")
-_WEB_SIDE = re.compile(f"{DELIVERY_PREFIX}.+|.+:on_(done|failed)")
-
-
-class _Versioned(Struct):
-    protocol: int
-
+from app.web.versions import versioned
+from app.wire import DELIVERY_PREFIX, LARAVEL_JOB, MAX_WAIT_S, is_decision
 
 _CLAIM, _REPORTS, _HEARTBEAT = Shape(ClaimRequest), Shape(ReportRequest), Shape(Heartbeat)
 _PROGRESS, _DISMISSAL = Shape(ProgressRequest), Shape(Dismissal)
@@ -69,7 +57,7 @@ class WorkerRoutes:
 
     def __post_init__(self) -> None:
         self._once = {name for name, one in self.registry.items() if not one.options.rerun}
-        self._on_web = {name for name, job_type in self.registry.items() if job_type.on_web}
+        self._for_workers = {name for name, one in self.registry.items() if not one.on_web}
 
     def routes(self) -> list[Route]:
         handlers = {
@@ -84,11 +72,11 @@ class WorkerRoutes:
         return [Route("POST", path, call, ("WORKER_TOKEN",)) for path, call in handlers.items()]
 
     async def claim_batch(self, request: web.Request) -> web.StreamResponse:
-        ask = _versioned(_CLAIM, await read_text(request))
+        ask = versioned(_CLAIM, await read_text(request))
         # A delivery or a decision stays the web's once it has left the job files.
-        gone = filter(_WEB_SIDE.fullmatch, ask.costs.keys() - self.registry.keys())
-        for name in self._on_web.intersection(ask.costs).union(gone):
-            del ask.costs[name]
+        for name in ask.costs.keys() - self._for_workers:
+            if name in self.registry or name.startswith(DELIVERY_PREFIX) or is_decision(name):
+                del ask.costs[name]
         claim = Claim(
             ask.worker,
             ask.instance,
@@ -104,14 +92,14 @@ class WorkerRoutes:
         return await late.of(self.take(request, claim, ask.wait, late.send_headers))
 
     async def start(self, request: web.Request) -> web.Response:
-        ask = _versioned(_START, await read_text(request))
+        ask = versioned(_START, await read_text(request))
         if not request[BEARER].owns(ask.attempt[1]):
             return answer(StartAnswer(held=False))
         return answer(await losses.begin(self.db, ask.attempt, alone=ask.alone, once=ask.once))
 
     async def apps(self, request: web.Request) -> web.Response:
         text = await read_text(request, protocol.MAX_HEARTBEAT_BYTES)
-        apps, bearer = _versioned(_APPS, text), request[BEARER]
+        apps, bearer = versioned(_APPS, text), request[BEARER]
         if bearer.types is None or LARAVEL_JOB in bearer.types:
             apps.instance = bearer.instance(apps.instance)
             if bearer.name:  # Or it could say that another host's apps are gone.
@@ -120,13 +108,13 @@ class WorkerRoutes:
         return answer({"ok": True})
 
     async def dismiss(self, request: web.Request) -> web.Response:
-        ask = _versioned(_DISMISSAL, await read_text(request))
+        ask = versioned(_DISMISSAL, await read_text(request))
         self.hints.send("dismiss", [str(request[BEARER].instance(ask.instance))])
         return answer({"ok": True})
 
     async def report_batch(self, request: web.Request) -> web.Response:
         max_bytes = max(self.limits.batch_bytes, self.limits.payload_bytes + ENVELOPE_BYTES)
-        batch = _versioned(_REPORTS, await read_text(request, max_bytes, "MAX_BATCH_BYTES"))
+        batch = versioned(_REPORTS, await read_text(request, max_bytes, "MAX_BATCH_BYTES"))
         bearer, foreign = request[BEARER], []
         if not bearer.owns_all(report.token for report in batch.reports):
             foreign = [
@@ -142,7 +130,7 @@ class WorkerRoutes:
         return answer(ReportAnswer(await self.outcomes.record(batch.reports) + foreign))
 
     async def heartbeat(self, request: web.Request) -> web.Response:
-        beat = _versioned(_HEARTBEAT, await read_text(request, protocol.MAX_HEARTBEAT_BYTES))
+        beat = versioned(_HEARTBEAT, await read_text(request, protocol.MAX_HEARTBEAT_BYTES))
         foreign = _keep_to_own(beat, bearer := request[BEARER])
         wait_s = 0 if foreign else min(beat.wait, MAX_WAIT_S, self.lease_s / 3)
         stop = await self.heartbeats.answer(beat, wait_s) + foreign
@@ -151,7 +139,7 @@ class WorkerRoutes:
         return answer(HeartbeatAnswer(stop, self.lease_s, self.limits, cluster, self.hub.is_remote))
 
     async def progress_batch(self, request: web.Request) -> web.Response:
-        batch = _versioned(_PROGRESS, await read_text(request, protocol.MAX_HEARTBEAT_BYTES))
+        batch = versioned(_PROGRESS, await read_text(request, protocol.MAX_HEARTBEAT_BYTES))
         own = {one: said for one, said in batch.updates if request[BEARER].owns(one[1])}
         await attempts.record_progress(self.db, own)
         return answer({"ok": True})
@@ -196,25 +184,3 @@ def _keep_to_own(beat: Heartbeat, bearer: Bearer) -> list[AttemptId]:
     held = beat.holdings.attempts
     beat.holdings.attempts = [one for one in held if bearer.owns(one[1])]
     return [one for one in held if not bearer.owns(one[1])]
-
-
-def _versioned(shape: Shape[T], text: str) -> T:
-    """Another version's request may have another shape, and should still be told the cause."""
-    try:
-        request = shape.of_json(text)
-    except ApiError:
-        with contextlib.suppress(msgspec.DecodeError, RecursionError):
-            _check_version(msgspec.json.decode(text, type=_Versioned).protocol)
-        raise
-    _check_version(getattr(request, "protocol"))  # noqa: B009
-    return request
-
-
-def _check_version(version: int) -> None:
-    if not protocol.OLDEST_VERSION <= version <= protocol.VERSION:
-        older = "worker" if version < protocol.VERSION else "web"
-        message = (
-            f"the worker speaks protocol {version} and the web {protocol.VERSION}; "
-            f"upgrade the {older}"
-        )
-        raise ApiError(422, "wrong_protocol", message)

@@ -6,14 +6,13 @@ import dataclasses
 import logging
 import secrets
 import time
-from collections.abc import Callable
 
 from app.errors import StartupError, did_you_mean
 from app.jobs.process import TERM_GRACE_S
 from app.jobs.registry import Registry
 from app.jobs.runner import Runner
 from app.settings import WorkerSettings
-from app.tasks import background, first_of, wait_for
+from app.tasks import background, first_of, until, wait_for
 from app.transport import Transport
 from app.worker.apps import announce_forever
 from app.worker.brakes import Brakes
@@ -106,7 +105,7 @@ class Worker:
                 await self._say_goodbye()
         finally:
             self._slots.stop()
-            await _until(lambda: self._slots.is_empty, TERM_GRACE_S + 1)
+            await until(lambda: self._slots.is_empty, TERM_GRACE_S + 1)
             await self._runner.close()
             await self._outbox.close()
             await self._transport.close()
@@ -140,15 +139,15 @@ class Worker:
 
         if not self._stop.is_set():
             log.info("WORKER_MAX_TIME is up: stopping once the running jobs have ended")
-            await _until(lambda: nothing_to_wait_for() or self._stop.is_set(), None)
+            await until(lambda: nothing_to_wait_for() or self._stop.is_set(), None)
         if not self._slots.is_empty:
             log.info("running jobs have %g s to end; signal again to hand them back now", grace_s)
-        await _until(lambda: nothing_to_wait_for() or self._hurry.is_set(), grace_s)
+        await until(lambda: nothing_to_wait_for() or self._hurry.is_set(), grace_s)
         self._slots.stop()
-        await _until(lambda: self._slots.is_empty, TERM_GRACE_S + 1)
-        await _until(lambda: heart.holds_nothing, LAST_WORDS_S if self._outbox.is_moving else 1)
+        await until(lambda: self._slots.is_empty, TERM_GRACE_S + 1)
+        await until(lambda: heart.holds_nothing, LAST_WORDS_S if self._outbox.is_moving else 1)
         await self._say_goodbye()
-        await _until(lambda: self._output.is_idle or self._link.is_down, LAST_WORDS_S)
+        await until(lambda: self._output.is_idle or self._link.is_down, LAST_WORDS_S)
 
     async def _say_goodbye(self) -> None:
         if self._heart.holds_nothing:
@@ -156,9 +155,3 @@ class Worker:
                 await self._heart.beat(leaving=True)
         else:
             log.warning("what is undelivered waits in %s for the next start", self._home.path)
-
-
-async def _until(condition: Callable[[], bool], timeout_s: float | None) -> None:
-    deadline = time.monotonic() + (float("inf") if timeout_s is None else timeout_s)
-    while not condition() and time.monotonic() < deadline:
-        await asyncio.sleep(0.02)

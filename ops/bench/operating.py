@@ -4,19 +4,15 @@ import asyncio
 import os
 import re
 import statistics
-import sys
 import tempfile
 import time
-from collections import defaultdict
 from pathlib import Path
 
-import uvloop
 from rig import TOWLINE
 from scale import Sizes, fill
 from stack import new_stack
-from workloads import Figures, enqueue_batches, enqueue_from_client, expect
+from workloads import Figures, expect
 
-from app.queue.embedded import embedded_postgres
 from app.transport import Transport
 
 FILES = 2000

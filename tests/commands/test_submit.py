@@ -105,6 +105,13 @@ async def test_one_failure_in_a_folder_does_not_lose_the_rest(towline, tmp_path)
     assert later.code == 1 and {job["status"] for job in later.lines} == {"failed", "done"}
 
 
+async def test_a_bare_exit_code_comes_with_where_to_look(towline, tmp_path):
+    (tmp_path / "bad").write_text("bad")
+    payload = '{"script": "exit 3"}'
+    ran = await towline("submit", "file.shell", "--file", "bad", "--payload", payload, "--wait")
+    assert ran.code == 1 and "ProgramFailed: 3\nWhat it printed is in the worker's log" in ran.err
+
+
 async def test_an_outputs_name_stays_inside_out(towline, client, tmp_path):
     upload = await client.upload(b"x", "../../.bashrc")
     job_id = await client.enqueue("file.describe", files={"source": upload.id})

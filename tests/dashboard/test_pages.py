@@ -1,3 +1,4 @@
+import os
 import subprocess
 import zipfile
 from urllib.parse import unquote
@@ -68,6 +69,19 @@ async def test_an_input_at_the_users_own_key_downloads(start_web, state_dir):
         job_id = await web.client.enqueue("file.copy", files={"source": {"key": "docs/7.pdf"}})
         visitor = await Visitor.signed_in(web.url)
         assert (await visitor.get(f"/jobs/{job_id}/inputs/source")).body == b"seven"
+
+
+async def test_a_saved_output_downloads_after_a_move_of_the_store(start_web, state_dir):
+    settings = {"storage_prefixes": "out", **Folder(state_dir / "files").settings}
+    async with start_web(admin_token=ADMIN_TOKEN, **settings) as web, working(web.url):
+        files = {"source": (await web.client.upload(b"seven")).id}
+        job_id = await web.client.enqueue("file.copy", files=files, save_to={"copy": "out/7"})
+        assert (await web.client.wait(job_id, timeout=20)).status == "done"
+        visitor = await Visitor.signed_in(web.url)
+        os.utime(state_dir / "files/out/7", (1, 1))
+        assert (await visitor.get(f"/jobs/{job_id}/outputs/copy")).body == b"seven"
+        (state_dir / "files/out/7").write_bytes(b"eight")
+        assert (await visitor.get(f"/jobs/{job_id}/outputs/copy")).status == 409
 
 
 async def test_a_wide_payload_is_cut_on_the_page_and_whole_in_its_download(web, visitor):

@@ -86,6 +86,18 @@ async def test_missed_ticks_are_dropped_unless_exact(db, sql, database_url, new_
         assert tuple(row) == ticks_and_downs
 
 
+async def test_a_restore_opens_no_function_to_everyone(db, database_url, new_database, tmp_path):
+    url = await new_database()
+    await towline("backup", "dump", cwd=tmp_path, env={"DATABASE_URL": database_url})
+    await towline("restore", "dump", "--exact", cwd=tmp_path, env={"DATABASE_URL": url})
+    query = """
+        SELECT array_agg(has_function_privilege('public', oid, 'EXECUTE'))
+        FROM pg_proc WHERE prosecdef AND pronamespace = 'towline'::regnamespace
+    """
+    async with asyncpg.create_pool(url, min_size=1, max_size=1) as pool:
+        assert await pool.fetchval(query) == [False]
+
+
 async def test_nothing_is_lost_to_a_mistake(db, database_url, new_database, tmp_path):
     empty = await new_database()
 

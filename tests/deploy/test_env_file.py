@@ -111,3 +111,12 @@ async def test_a_command_still_works_in_an_apps_own_folder(start_web, tmp_path):
     async with start_web() as web:
         env = {"TOWLINE_URL": web.url, "TOWLINE_TOKEN": web.client.token}
         assert (await towline("env", "list", "--json", cwd=tmp_path, env=env)).out
+
+
+async def test_a_commands_own_settings_are_read_with_the_same_care(start_web, tmp_path):
+    async with start_web() as web:
+        (tmp_path / ".env").write_text(f"TOWLINE_URL={web.url}\nTOWLINE_TOKEN=${{API_TOKEN}}\n")
+        refused = await towline("status", cwd=tmp_path, expect=None)
+        assert refused.code and "line 2: TOWLINE_TOKEN would not be filled in" in refused.err
+        (tmp_path / ".env").write_text(f"TOWLINE_URL={web.url}\nTOWLINE_TOKEN={web.client.token}")
+        assert (await towline("status", cwd=tmp_path, env={"TOWLINE_URL": ""})).out

@@ -81,6 +81,9 @@ class Site:
                     env=os.environ | self.env,
                 )
                 out, err = await php.communicate(json.dumps(run).encode() + b"\n")
+        await asyncio.gather(
+            *filter(None, (a.sealing for a in laravel_cache.CACHES._apps.values()))
+        )
         assert (php.returncode, err) == (0, b"")
         return out.decode()
 
@@ -169,7 +172,15 @@ async def test_a_change_to_phps_settings_is_a_deploy_too(site):
     assert [await site.run(), await site.warm(), await site.run()] == ["lacks"] * 3
 
 
-@pytest.mark.parametrize("flag", ["disable_functions=ini_get_all", "open_basedir={app}:{ours}"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "disable_functions=ini_get_all",
+        "disable_functions=ini_set",
+        "disable_functions=ini_get_all,ini_set",
+        "open_basedir={app}:{ours}",
+    ],
+)
 async def test_a_php_that_cannot_describe_itself_gets_no_cache(site, flag):
     site.php += ["-d" + flag.format(app=site.path, ours=Path(_CHILD).parent)]
     await asyncio.sleep(2 * SETTLE_S)

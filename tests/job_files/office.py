@@ -59,6 +59,8 @@ async def do(ctx: WebContext, payload):
             file.write(f"{os.getpid()}\n")
     while "until" in payload and not Path(payload["until"]).exists():
         await asyncio.sleep(0.01)
+    if payload.get("stray"):
+        await asyncio.gather(ctx.db.execute("SELECT 1"), ctx.read("nothing"))
     if payload.get("group"):
         with contextlib.suppress(ExceptionGroup):
             async with asyncio.TaskGroup() as group:

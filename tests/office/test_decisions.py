@@ -1,6 +1,7 @@
 import asyncio
 import signal
 
+import asyncpg
 import pytest
 from support import becomes, outcomes, pids_in, run, until
 
@@ -168,6 +169,52 @@ async def test_session_state_does_not_reach_the_next_handler(start_web, office):
         as_another = await run(web.client, "web.do", {"sql": ["SET LOCAL ROLE pg_monitor"]})
         assert as_another.status == "done"
         assert (await run(web.client, "web.do", {"sql": [INSERT]})).status == "done"
+
+
+async def test_no_session_state_passes_from_one_handler_to_the_next(db, sql):
+    await sql.execute("CREATE SEQUENCE numbers")
+    first = transaction.HandlersTransaction(db)
+    user, session, _ = await first.fetchrow("SELECT user, pg_backend_pid(), nextval('numbers')")
+    await first.execute("SET SESSION AUTHORIZATION pg_monitor")
+    await first.commit()
+    await first.close()
+    second = transaction.HandlersTransaction(db)
+    assert tuple(await second.fetchrow("SELECT user, pg_backend_pid()")) == (user, session)
+    with pytest.raises(asyncpg.ObjectNotInPrerequisiteStateError):
+        await second.execute("SELECT lastval()")
+    await second.close()
+
+
+async def test_a_query_that_outlasts_its_handler_keeps_no_connection(start_web, office, sql):
+    async with start_web(**office()) as web:
+        for _ in range(4):  # More than the pool has.
+            assert (await run(web.client, "web.do", {"stray": True})).status == "failed"
+        assert (await run(web.client, "web.do", {"sql": [INSERT]})).status == "done"
+        open_ones = "FROM pg_stat_activity WHERE datname = current_database() AND state = $1"
+        await until(
+            lambda: sql.fetchval(f"SELECT count(*) = 0 {open_ones}", "idle in transaction"), 5
+        )
+
+
+async def test_a_late_handlers_work_stands_if_nobody_has_run_it_since(
+    start_web, office, sql, tmp_path
+):
+    began, go = tmp_path / "began", tmp_path / "go"
+    payload = {"sql": [INSERT], "send": 1, "began": str(began), "until": str(go)}
+    async with start_web(**office()) as web:
+        job_id = await web.client.enqueue("web.once", payload)
+        await pids_in(began)
+        await asyncio.sleep(0.5)  # Past its first heartbeat, which would get it back.
+        await sql.execute(
+            """
+            SELECT towline.release(array_agg(job_id), array_agg(token), 'lost', '{silent}', 0)
+            FROM towline.running
+            """
+        )
+        go.touch()
+        await becomes(web.client, job_id, "done")
+        assert (await child_of(web.client, job_id, "send:crm")).status == "done"
+        assert await sql.fetchval("SELECT count(*) FROM ledger") == 1
 
 
 async def test_a_cancel_stops_the_handler_and_undoes_its_work(start_web, office, sql, tmp_path):

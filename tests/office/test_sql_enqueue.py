@@ -90,6 +90,8 @@ async def test_what_the_route_would_refuse_is_refused(start_web, office, sql):
         "'noop', files => '{\"a\": \"secrets/x\"}'": "STORAGE_PREFIXES",
         "'noop', files => '{\"a\": null}'": "STORAGE_PREFIXES",
         "'noop', save_to => '{\"a\": \"docs/../x\"}'": "plain path",
+        "'noop', files => json_build_object('a', 'docs/' || repeat('é', 128))": "255 bytes between",
+        "'noop', save_to => json_build_object('a', 'docs/x', 'b', 'docs/x')": "of another output",
         "'noop', files => '{\"../a\": \"docs/x\"}'": "must be named",
     }
     async with start_web(**office(max_payload_bytes=2000, storage_prefixes="docs")) as web:

@@ -948,7 +948,11 @@ BEGIN
         WHEN value IS NULL OR NOT value ^@ ANY (storage_prefixes)
             THEN ' must be a key under one of the web''s STORAGE_PREFIXES'
         WHEN value ~ '[[:cntrl:]\\]|(^|/)\.{0,2}(/|$)' OR octet_length(value) > 1024
-            THEN ' must be a plain path such as docs/7.pdf' END)
+            THEN ' must be a plain path such as docs/7.pdf'
+        WHEN (SELECT max(octet_length(part)) FROM string_to_table(value, '/') part) > 255
+            THEN ' must be at most 255 bytes between slashes'
+        WHEN field = 'save_to' AND count(*) OVER (PARTITION BY value) > 1
+            THEN ' has the key of another output; give each its own' END)
     FROM jsonb_each_text(keys), towline.cluster;
 END $$;
 

@@ -14,7 +14,7 @@ from app.tasks import each
 from app.validation import explain
 from app.web.control import Control
 from app.web.dashboard.door import Done, Form
-from app.web.dashboard.job_pages import PAGE_JOBS, Filter, job_id_of
+from app.web.dashboard.job_pages import PAGE_JOBS, Filter, typed_job_id
 from app.web.dashboard.rendering import counted
 from app.web.http import ApiError, invalid
 from app.wire import Name
@@ -65,7 +65,7 @@ class Actions:
 
     async def _on_jobs(self, form: Form, act: _Act, did: str) -> Done:
         if "all" not in form:
-            ids = list(dict.fromkeys(map(job_id_of, form.getall("id", []))))[:PAGE_JOBS]
+            ids = list(dict.fromkeys(map(typed_job_id, form.getall("id", []))))[:PAGE_JOBS]
             return Done((await _apply(act, ids, did))[0] if ids else "Tick some jobs first.")
         chosen = _read(form, Filter)
         if not (chosen.status and chosen.before):  # Or it would take jobs that nobody has seen.

@@ -15,17 +15,16 @@ from app.jobs.registry import Registry
 from app.queue import files, jobs, output, summaries, upkeep
 from app.queue.database import Database
 from app.storage.store import Store
-from app.web.control import no_such_job
+from app.web.control import job_id_from
 from app.web.dashboard.door import Page
 from app.web.dashboard.rendering import HEADERS, as_printed, link
-from app.web.downloads import send_file
+from app.web.downloads import send_file, send_published
 from app.web.http import ApiError, Shape
 from app.web.overview import Overview
 from app.wire import Job, JobSummary, Name, Status
 
 PAGE_JOBS = 50
 _SHOWN_BYTES = 32 * 1024
-_LARGEST_ID = 2**63 - 1
 _JSON_PARTS = ("payload", "result", "meta")
 
 
@@ -37,11 +36,11 @@ class Filter(Struct, omit_defaults=True):
     queue: Name | None = None
     group: Name | None = None
     name: Name | None = None
-    before: Annotated[int, Meta(ge=1, le=_LARGEST_ID, description="a job's id")] | None = None
+    before: Annotated[int, Meta(ge=1, le=jobs.LARGEST_ID, description="a job's id")] | None = None
 
     async def newest(self, db: Database, limit: int) -> list[JobSummary]:
         given = msgspec.structs.asdict(self)
-        before_id = given.pop("before") or _LARGEST_ID
+        before_id = given.pop("before") or jobs.LARGEST_ID
         return await jobs.newest(db, **given, before_id=before_id, limit=limit)
 
     def href(self, **changes: object) -> str:
@@ -57,11 +56,8 @@ class Excerpt(NamedTuple):
     is_cut: bool
 
 
-def job_id_of(text: str) -> int:
-    text = text.strip().removeprefix("#")
-    if not (text.isascii() and text.isdigit() and len(text) < 19):
-        raise no_such_job()
-    return int(text)
+def typed_job_id(text: str) -> int:
+    return job_id_from(text.strip().removeprefix("#"))
 
 
 async def job_list(
@@ -70,7 +66,7 @@ async def job_list(
     """What job_table.html needs. With `shown`, someone is at work on those rows, so they stay."""
     has_newer = False
     if shown := request.query.get("shown"):
-        ids = [job_id_of(one) for one in shown.split(",")[:PAGE_JOBS]]
+        ids = [job_id_from(one) for one in shown.split(",")[:PAGE_JOBS]]
         has_newer = not {job.id for job in page} <= set(ids)
         page = await jobs.summaries(db, ids)
     await overview.say_why_waiting(page)
@@ -86,7 +82,7 @@ class JobPages:
 
     async def list_jobs(self, request: web.Request) -> Page | web.Response:
         if wanted := request.query.get("id"):
-            return web.Response(status=303, headers={"Location": f"/jobs/{job_id_of(wanted)}"})
+            return web.Response(status=303, headers={"Location": f"/jobs/{typed_job_id(wanted)}"})
         chosen = FILTER.of_query(request)
         found, census, now = await asyncio.gather(
             chosen.newest(self.db, PAGE_JOBS + 1), summaries.census(self.db), upkeep.now(self.db)
@@ -136,7 +132,7 @@ class JobPages:
         file = (job.inputs if request.match_info["side"] == "inputs" else job.files).get(role)
         if file and file.id:
             for row in (await files.published(self.db, [uuid.UUID(file.id)])).values():
-                return await send_file(request, self.store, row.key, row.name, row.sha256, row.etag)
+                return await send_published(request, self.db, self.store, row)
         elif file and file.key:
             return await send_file(request, self.store, file.key, file.name, None)
         raise ApiError(404, "not_found", f"job {job.id} has no such file")
@@ -159,7 +155,7 @@ class JobPages:
         return "".join(parts)
 
     async def _job(self, request: web.Request) -> Job:
-        if job := await jobs.get(self.db, job_id_of(request.match_info["id"])):
+        if job := await jobs.get(self.db, typed_job_id(request.match_info["id"])):
             return job
         raise ApiError(404, "not_found", "there is no such job; old ones go after RETENTION_DAYS")
 

@@ -15,7 +15,7 @@ from markupsafe import Markup
 
 from app.spans import duration, roughly
 from app.web.http import ApiError
-from app.wire import DELIVERY_PREFIX
+from app.wire import DELIVERY_PREFIX, is_decision
 
 HEADERS = {
     "Content-Security-Policy": (
@@ -98,6 +98,7 @@ _templates = jinja2.Environment(
 )
 _templates.globals |= {"link": link, "static": lambda name: _static(name)[1]}
 _templates.globals["DELIVERY_PREFIX"] = DELIVERY_PREFIX
+_templates.tests["decision"] = is_decision
 _templates.tests["admitting"] = lambda names, name: names is None or name in names
 _templates.filters |= {
     "ago": lambda moment, now: stamp(moment, ago(moment, now)),

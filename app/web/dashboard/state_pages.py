@@ -49,7 +49,9 @@ class StatePages:
 
     async def workers(self, request: web.Request) -> Page:
         known = sorted(await self.overview.workers(), key=lambda worker: not worker.online)
-        running = await jobs.summaries(self.db, await summaries.held(self.db, _JOBS_A_WORKER))
+        running = await jobs.summaries(
+            self.db, await summaries.running_ids(self.db, _JOBS_A_WORKER)
+        )
         now = await upkeep.now(self.db)
         return Page("workers", {"now": now, "workers": known, "running": running})
 

@@ -1,27 +1,23 @@
-"""Deliveries: the job that holds a message, and one try at sending it."""
+"""One try at sending a message to its destination."""
 
 import asyncio
 import email.utils
 import os
-import secrets
 import time
 from collections.abc import Mapping
 
 import aiohttp
 import msgspec
-from msgspec import Raw, Struct
+from msgspec import Raw
 
 from app.addresses import is_exposed, web_address
-from app.errors import StartupError, did_you_mean
-from app.jobs.registry import Registry
+from app.errors import StartupError
 from app.jobs.sections import Destination
 from app.limits import excerpt
-from app.protocol import NULL, ClaimedJob, Report
-from app.queue.enqueue import JobRow
+from app.protocol import ClaimedJob, Report
 from app.transport import CONNECT_TIMEOUT_S, NEVER_LEFT, proxy_for
-from app.web.http import ApiError
+from app.web.messages import Message
 from app.web.signatures import secret, signatures, signing_keys
-from app.wire import DEFAULT_PRIORITY, DEFAULT_QUEUE, delivery_type
 
 LONGEST_RETRY_AFTER_S = 86400
 _STILL_FRESH_S = 120  # Receivers refuse a timestamp that is five minutes old.
@@ -30,42 +26,7 @@ _LONGEST_HEADER_BYTES = 256 * 1024  # A success that could not be read would be 
 _OURS = ("webhook-id", "webhook-timestamp", "webhook-signature", "content-length", "host")
 
 
-def _new_id() -> str:
-    return f"msg_{secrets.token_hex(16)}"
-
-
-class Message(Struct, omit_defaults=True):
-    """A delivery's payload. towline.follow writes these too."""
-
-    id: str = msgspec.field(default_factory=_new_id)
-    body: Raw = NULL
-    # A forwarded request has its exact bytes in one of these two, and some of its headers.
-    text: str | None = None
-    base64: bytes | None = None
-    headers: dict[str, str] = {}
-    signed_for: str | None = None  # The hook whose own Standard Webhooks signature it carries.
-
-    @property
-    def content(self) -> bytes:
-        return self.base64 or (bytes(self.body) if self.text is None else self.text.encode())
-
-
 _decode = msgspec.json.Decoder(Message).decode
-
-
-def check_destination(field: str, name: str, registry: Registry) -> None:
-    if name not in registry.destinations:
-        fix = did_you_mean(name, registry.destinations)
-        message = f'{field} "{name}" is not a destination in the web\'s APP_JOBS; {fix}'
-        raise ApiError(422, "unknown_destination", message)
-
-
-def delivery(registry: Registry, to: str, message: Message, name: str | None = None) -> JobRow:
-    job_type = registry[delivery_type(to)]
-    attempts, timeout_s = job_type.options.max_attempts, job_type.options.timeout
-    row = JobRow(job_type.name, DEFAULT_QUEUE, DEFAULT_PRIORITY, attempts, timeout_s, name=name)
-    row.payload = msgspec.json.encode(message).decode()
-    return row
 
 
 class Sender:

@@ -15,10 +15,8 @@ from app.jobs.failures import Failure, JobError
 from app.jobs.registry import Registry
 from app.jobs.runner import failure_report
 from app.jobs.values import decode_payload, encode_result
-from app.keys import our_key
 from app.limits import MIB, Limits
-from app.protocol import NULL, ClaimedJob, Report
-from app.queue import attempts
+from app.protocol import ClaimedJob, Report
 from app.queue.database import UNAVAILABLE, Database
 from app.queue.enqueue import JobRow, Link, enqueue
 from app.queue.files import Place
@@ -26,10 +24,11 @@ from app.storage.store import NotInStore, Store
 from app.tasks import reconnect_delays
 from app.web.hints import Hints
 from app.web.http import ApiError, Shape
-from app.web.job_files import FileChecks, WithFiles
-from app.web.jobs.deliveries import Message, check_destination, delivery
+from app.web.job_files import FileChecks, WithFiles, key_of
 from app.web.jobs.transaction import HandlersTransaction
+from app.web.messages import Message, check_destination, delivery
 from app.web.new_jobs import PostedJob, check_job
+from app.web.outcomes import Outcomes
 from app.web.uploads import Uploads
 from app.wire import Delay, FileName, Job, JobOptions
 
@@ -47,6 +46,7 @@ class Handlers:
     store: Store
     uploads: Uploads
     file_checks: FileChecks
+    outcomes: Outcomes
     hints: Hints
 
     async def run(self, job: ClaimedJob) -> Report | None:
@@ -104,7 +104,7 @@ class Handlers:
         while True:
             try:
                 if has_own_writes:
-                    await context.db.execute("SET LOCAL ROLE NONE")
+                    await context.db.execute("SET LOCAL role TO DEFAULT")
                 return await self._commit_once(context, report)
             except asyncpg.InFailedSQLTransactionError:
                 raise JobError(
@@ -119,17 +119,15 @@ class Handlers:
 
     async def _commit_once(self, context: "Context", report: Report) -> Report | None:
         connection = await context.db.connection()
-        result = None if report.result == NULL else str(report.result, "utf-8")
-        ending = report.job_id, report.token, "done", result, None, None
-        ended = await attempts.end_attempts(self.db, [ending], connection)
+        ended = await self.outcomes.end_within(connection, report)
         if ended.missed:
             return Report(report.job_id, report.token, "interrupted")
         stored = await enqueue(self.db, context.queued, connection) if context.queued else None
         await context.db.commit()
         if stored and stored.any_delayed:
             self.hints.send("scheduled")
-        self.hints.send("ready", {*ended.ready_types, *(row.type for row in context.queued)})
-        self.hints.send("ended")
+        self.hints.send("ready", {row.type for row in context.queued})
+        self.outcomes.announce(ended)
         return None
 
 
@@ -183,7 +181,7 @@ class Context(JobFacts):
         inputs, store = self._job.files.inputs if self._job.files else {}, self._web.store
         if role not in inputs:
             raise JobError(f"files.{role} is missing; {did_you_mean(role, inputs)}", fatal=True)
-        key = inputs[role].key or our_key(uuid.UUID(inputs[role].id))
+        key = key_of(inputs[role])
         try:
             stat = await store.stat(key)
             if stat.size > MAX_READ_BYTES:

@@ -16,7 +16,7 @@ from app.protocol import MAX_REPORTS, AttemptId, ClaimedJob, Heartbeat, Holdings
 from app.queue import losses
 from app.queue.attempts import Claim
 from app.queue.database import DATABASE_ERRORS, Database
-from app.tasks import wait_for
+from app.tasks import until, wait_for
 from app.web.claims import Claims
 from app.web.heartbeats import Heartbeats
 from app.web.outcomes import Outcomes
@@ -76,10 +76,7 @@ class WebJobs:
                 await pool.close()
 
     async def _until_idle(self, within_s: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(within_s):
-                while self._running or self._unsent or self._open_claims:
-                    await asyncio.sleep(0.01)
+        await until(lambda: not (self._running or self._unsent or self._open_claims), within_s)
 
     async def _claim_forever(self, pool: Pool) -> None:
         busy: set[asyncio.Task[None]] = set()

@@ -62,7 +62,11 @@ class HandlersTransaction:
             await asyncio.sleep(0.05)  # A handler that tries again for ever must not block the web.
             raise JobError(self._broken)
         if self._connection is None:
-            self._connection = await self._pool.acquire()
+            connection = await self._pool.acquire()
+            if self._broken:  # Its job has ended meanwhile, so nothing else would give it back.
+                await self._pool.release(connection)
+                raise JobError(self._broken)
+            self._connection = connection
             self._timer = asyncio.get_running_loop().call_later(LONGEST_S, self._cut_short)
             await self._connection.execute(
                 # Postgres keeps the time too, so that a frozen web holds no locks for long.
