@@ -217,10 +217,11 @@ async def test_a_bad_report_fails_its_own_job_and_no_other(start_web):
 
 
 @pytest.mark.parametrize("path", [JOBS, "/v1/files"])
-async def test_a_body_that_stalls_is_given_up_on(web, monkeypatch, path):
+async def test_a_body_that_stalls_is_given_up_on(start_web, monkeypatch, path):
     monkeypatch.setattr("app.web.http.BODY_SILENCE_S", 0.2)
-    reader, writer = await asyncio.open_connection("127.0.0.1", web.url.rpartition(":")[2])
-    headers = f"Host: a\r\nAuthorization: Bearer {web.client.token}\r\nContent-Length: 9"
-    writer.write(f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{{".encode())
-    assert b" 400 " in await asyncio.wait_for(reader.readline(), 10)
-    writer.close()
+    async with start_web() as web:
+        reader, writer = await asyncio.open_connection("127.0.0.1", web.url.rpartition(":")[2])
+        headers = f"Host: a\r\nAuthorization: Bearer {web.client.token}\r\nContent-Length: 9"
+        writer.write(f"POST {path} HTTP/1.1\r\n{headers}\r\n\r\n{{".encode())
+        assert b" 400 " in await asyncio.wait_for(reader.readline(), 10)
+        writer.close()
