@@ -1,13 +1,12 @@
 """POST /hooks/{name}: a signed request from outside becomes a job, or a delivery."""
 
-import copy
 import hashlib
 from collections.abc import Callable
 from typing import NamedTuple
 
 import msgspec
 from aiohttp import web
-from msgspec import Raw
+from msgspec import Raw, structs
 
 from app.jobs.registry import Registry
 from app.jobs.sections import Hook
@@ -71,8 +70,7 @@ class HookRoutes:
         for name in (*_CREDENTIALS, (door.hook.header or "").lower()):
             headers.pop(name, None)
         if door.job:
-            row = copy.copy(door.job)
-            row.payload = self._payload(headers, body)
+            row = structs.replace(door.job, payload=self._payload(headers, body))
         else:
             row = self._forwarding(door, headers, body, same_as)
         if same_as:
