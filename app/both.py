@@ -21,7 +21,7 @@ _LOOPBACK = {
 class Roles(NamedTuple):
     url: str
     worker: Worker
-    working: "asyncio.Task[None]"
+    working: asyncio.Task[None]
 
 
 @contextlib.asynccontextmanager

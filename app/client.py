@@ -11,7 +11,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
 from pathlib import Path
-from typing import IO, Any, Self, TypeVar, Unpack
+from typing import IO, Any, Self, Unpack
 from urllib.parse import quote
 
 import msgspec
@@ -51,7 +51,6 @@ from app.wire import (
 )
 
 __all__ = ["Client", "File", "Job", "NewJob", "NewStep", "Refused", "StoreKey", "TransferError"]
-T = TypeVar("T")
 SILENCE_S = 40  # Longer than the web waits for its database.
 TRANSFER_PATIENCE_S = 60
 _ONE_REQUEST_BYTES = 256 * 1024  # For less, going on from a cut is not worth two more requests.
@@ -304,7 +303,7 @@ class Client:
         now = await self._call(dict[str, list[Pause]], "POST", path, target, repeatable=True)
         return now["paused"]
 
-    def _post_once(self, answer: type[T], path: str, body: object) -> Awaitable[T]:
+    def _post_once[T](self, answer: type[T], path: str, body: object) -> Awaitable[T]:
         # The time comes first, so that the web's index of these keys grows at one end.
         key = {IDEMPOTENCY_HEADER: f"{time.time_ns():x}{os.urandom(8).hex()}"}
         return self._call(
@@ -318,7 +317,7 @@ class Client:
         )
         return self._transport
 
-    async def _call(
+    async def _call[T](
         self,
         answer: type[T],
         method: str,

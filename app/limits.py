@@ -43,7 +43,7 @@ class OverLimit(Exception):
 
 class TooLarge(OverLimit):
     @classmethod
-    def for_payload(cls, what: str, size: int, limits: Limits) -> "TooLarge":
+    def for_payload(cls, what: str, size: int, limits: Limits) -> TooLarge:
         return cls(
             f"{what} is {size:,} bytes, over the limit of {limits.payload_bytes:,}; "
             "make it smaller, or raise MAX_PAYLOAD_BYTES on the web"
@@ -52,7 +52,7 @@ class TooLarge(OverLimit):
 
 class TooDeep(OverLimit):
     @classmethod
-    def for_json(cls, what: str, limits: Limits) -> "TooDeep":
+    def for_json(cls, what: str, limits: Limits) -> TooDeep:
         return cls(
             f"{what} is nested more than {limits.json_depth} levels deep; "
             "flatten it, or raise MAX_JSON_DEPTH on the web"

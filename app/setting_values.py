@@ -10,12 +10,10 @@ import os
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import TypeVar
 
 from app.addresses import web_address
 from app.keys import OUR_FOLDER, why_not_a_key
 
-T = TypeVar("T")
 Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 EMBEDDED = "embedded"
 
@@ -54,7 +52,7 @@ def days(text: str) -> float:
     return float(text)
 
 
-def list_of(parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
+def list_of[T](parse: Callable[[str], T]) -> Callable[[str], tuple[T, ...]]:
     return lambda text: tuple(parse(part.strip()) for part in text.split(",") if part.strip())
 
 

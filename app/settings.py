@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from app import setting_values as kinds
 from app.addresses import is_exposed
@@ -16,7 +16,6 @@ from app.errors import StartupError
 from app.limits import GIB, MIB, Limits
 from app.setting_values import Network
 
-T = TypeVar("T")
 DOTENV_VALUES: dict[str, str] = {}  # Those that `load_dotenv` has read.
 _DEFAULT_LIMITS = Limits()
 _PRIVATE_RANGES = "127.0.0.0/8,10.0.0.0/8,172.16.0.0/12,192.168.0.0/16,100.64.0.0/10,::1,fc00::/7"
@@ -41,8 +40,7 @@ def load_dotenv(path: Path = Path(".env"), *, prefix: str = "") -> None:
 
 
 def _cores() -> int:
-    usable = getattr(os, "sched_getaffinity", None)  # macOS has none.
-    return len(usable(0)) if usable else os.cpu_count() or 1
+    return os.process_cpu_count() or 1
 
 
 def _user_state_dir() -> Path:
@@ -55,7 +53,7 @@ def _jobs_toml_if_present() -> tuple[Path, ...]:
     return (path,) if path.exists() else ()
 
 
-def _setting(
+def _setting[T](
     parse: Callable[[str], T], *, missing: str = "", shared: bool = False, **options: Any
 ) -> Any:
     """A `shared` name is one that jobs' own programs may read too, so `pass_env` can list it."""

@@ -5,11 +5,10 @@ import hashlib
 import os
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, TypeVar
+from typing import IO, Any
 
 from app.limits import MIB
 
-T = TypeVar("T")
 PIECE_BYTES = 2 * MIB
 _LEAST_PART_BYTES = 8 * MIB
 _MOST_PARTS = 10_000  # S3's limit.
@@ -26,7 +25,7 @@ def part_spans(size: int, each: int) -> list[range]:
     return [range(start, min(start + each, size)) for start in range(0, size or 1, each)]
 
 
-async def settled(work: "asyncio.Future[T]") -> T:
+async def settled[T](work: asyncio.Future[T]) -> T:
     """A thread cannot be cancelled, so a cancel waits for it: its file is about to be closed."""
     try:
         return await asyncio.shield(work)
@@ -36,7 +35,7 @@ async def settled(work: "asyncio.Future[T]") -> T:
         raise
 
 
-def in_thread(call: Callable[..., T], *arguments: Any) -> "asyncio.Future[T]":
+def in_thread[T](call: Callable[..., T], *arguments: Any) -> asyncio.Future[T]:
     return asyncio.get_running_loop().run_in_executor(_threads, call, *arguments)
 
 

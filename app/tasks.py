@@ -5,9 +5,7 @@ import contextlib
 import itertools
 import random
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator
-from typing import Any, TypeVar
-
-T = TypeVar("T")
+from typing import Any
 
 
 async def wait_for(event: asyncio.Event, timeout_s: float | None) -> bool:
@@ -59,7 +57,7 @@ async def task_group() -> AsyncIterator[asyncio.TaskGroup]:
         raise error from error.__cause__
 
 
-async def each(items: Iterable[T], call: Callable[[T], Awaitable[object]], at_once: int) -> None:
+async def each[T](items: Iterable[T], call: Callable[[T], Awaitable[object]], at_once: int) -> None:
     """Calls for every item, a few at a time, and stops at the first error."""
     left = iter(items)
 

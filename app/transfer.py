@@ -10,7 +10,7 @@ import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from dataclasses import dataclass
-from typing import IO, TypeVar
+from typing import IO
 
 import aiohttp
 import msgspec
@@ -20,7 +20,6 @@ from app.tasks import reconnect_delays, task_group
 from app.transport import Refused, Transport, refusal
 from app.wire import SHA256_HEADER, File, NewUpload, SignedRequest, Upload
 
-T = TypeVar("T")
 STALL_S = 30.0
 _LONGEST_STALL_S = 600
 _PARTS_AT_ONCE = 3
@@ -116,7 +115,7 @@ class Transfer:
             self.on_bytes(len(chunk))
             yield chunk
 
-    async def _keep_trying(self, go_on: Callable[[], Awaitable[T]], if_damaged: str) -> T:
+    async def _keep_trying[T](self, go_on: Callable[[], Awaitable[T]], if_damaged: str) -> T:
         damaged, advances = 0, -1
         while True:
             try:
@@ -138,7 +137,7 @@ class Transfer:
                 self.on_trouble(error)
             await asyncio.sleep(next(delays))
 
-    async def _ask(self, kind: type[T], path: str, body: object = None, **query: str) -> T:
+    async def _ask[T](self, kind: type[T], path: str, body: object = None, **query: str) -> T:
         content = await self.transport.request(
             "POST", path, body, query=query, silence_s=self._stall_s
         )

@@ -38,7 +38,7 @@ class Refused(Exception):
 def refusal(response: aiohttp.ClientResponse, content: bytes) -> Refused:
     try:
         problem = msgspec.json.decode(content, type=ErrorBody).error
-    except (msgspec.DecodeError, UnicodeError):
+    except msgspec.DecodeError, UnicodeError:
         message = f"{response.url.origin()} did not answer as Towline does ({response.reason})"
         problem = Problem("not_towline", message)
     refused = Refused(response.status, problem.code, problem.message)

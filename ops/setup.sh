@@ -38,8 +38,9 @@ wrk        wrk                  wrk           -
 
 # Brings .venv in line with uv.lock. Arguments go to `uv sync`.
 setup_venv() {
-    python=$(find_python) || {
-        echo "Towline needs Python 3.11 or later, and PATH has none. Install one." >&2
+    # The pinned version if it is there: the transcribe extra has no build for a later one.
+    python=$(find_python ==) || python=$(find_python '>=') || {
+        echo "Towline needs Python $(cat .python-version) or later, and PATH has none." >&2
         exit 1
     }
     # Run, not looked up: a version manager's shim may be there with no uv behind it.
@@ -48,13 +49,13 @@ setup_venv() {
     uv sync --frozen --inexact --extra postgres --python "$python" "$@" || exit
 }
 
-# .venv comes first on PATH, so an environment that works keeps its Python.
+# Compares each with .python-version. .venv comes first on PATH, so one that fits keeps its Python.
 find_python() (
+    fits="sys.version_info[:2] $1 ($(tr . , <.python-version))"
     IFS=:
     for folder in $PATH; do
         for python in "$folder"/python3 "$folder"/python3.[1-9][0-9] "$folder"/python; do
-            "$python" -c 'import sys; assert sys.version_info >= (3, 11); print(sys.executable)' \
-                2>/dev/null && exit
+            "$python" -c "import sys; assert $fits; print(sys.executable)" 2>/dev/null && exit
         done
     done
     exit 1

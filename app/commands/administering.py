@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from app.client import Client
     from app.web.admin import Admin
 
-T = TypeVar("T")
 via_option = click.option(
     "--via",
     type=click.Choice(["database", "web"]),
@@ -20,7 +19,7 @@ via_option = click.option(
 )
 
 
-def administer(via: str | None, call: Callable[["Admin | Client", str], Awaitable[T]]) -> T:
+def administer[T](via: str | None, call: Callable[[Admin | Client, str], Awaitable[T]]) -> T:
     """`call` also gets the place in words, since during a move there are two."""
     exported = {name for name in ("DATABASE_URL", "TOWLINE_URL") if os.environ.get(name)}
     if via is None and len(exported) == 2:
@@ -36,7 +35,7 @@ def administer(via: str | None, call: Callable[["Admin | Client", str], Awaitabl
     return ask(lambda client: call(client, client.url), admin=True)
 
 
-def checked(fields: dict[str, Any], kind: type[T]) -> T:
+def checked[T](fields: dict[str, Any], kind: type[T]) -> T:
     """Arguments, held to the same rules as a request's body."""
     import msgspec
 
@@ -50,7 +49,7 @@ def checked(fields: dict[str, Any], kind: type[T]) -> T:
         raise click.UsageError("an argument is not UTF-8; type it again") from None
 
 
-async def _on_database(call: Callable[["Admin", str], Awaitable[T]]) -> T:
+async def _on_database[T](call: Callable[[Admin, str], Awaitable[T]]) -> T:
     from app.commands.database import find_database
     from app.queue import notify
     from app.queue.database import DATABASE_ERRORS, name_if_ours, open_database

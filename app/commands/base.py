@@ -4,7 +4,7 @@ import enum
 import os
 import re
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import click
 
@@ -14,7 +14,6 @@ from app.printable import printable as printable
 if TYPE_CHECKING:
     from app.client import Client, Refused
 
-T = TypeVar("T")
 
 FIRST_ANSWER_S = 1  # Someone is waiting, and would rather hear that the web is down.
 RIDE_OUT_S = 300  # Once work is under way, an outage this long does not end a command.
@@ -69,7 +68,7 @@ class Failure(click.ClickException):
         return printable(self.message, keep="\n\t")
 
 
-def run(work: Callable[[], Awaitable[T]], *, dotenv: bool = True) -> T:
+def run[T](work: Callable[[], Awaitable[T]], *, dotenv: bool = True) -> T:
     """Loads .env into the environment, then runs `work`. An expected error ends the command."""
     import asyncio
 
@@ -86,7 +85,7 @@ def run(work: Callable[[], Awaitable[T]], *, dotenv: bool = True) -> T:
         raise Failure(str(error), Exit.NO_ANSWER) from None
 
 
-def ask(call: Callable[["Client"], Awaitable[T]], *, admin: bool = False) -> T:
+def ask[T](call: Callable[[Client], Awaitable[T]], *, admin: bool = False) -> T:
     """Like `run`, with a client for the web. `admin` is for routes that need the ADMIN_TOKEN."""
     from decimal import Decimal
 
@@ -129,7 +128,7 @@ def ask(call: Callable[["Client"], Awaitable[T]], *, admin: bool = False) -> T:
     return run(with_client)
 
 
-def exit_code_of(refused: "Refused") -> Exit:
+def exit_code_of(refused: Refused) -> Exit:
     if refused.status in (401, 403, 426) or refused.status >= 500:
         return Exit.NO_ANSWER
     codes = {"jobs_failed": Exit.FAILED, "timeout": Exit.TIMEOUT, "not_towline": Exit.NO_ANSWER}

@@ -38,7 +38,7 @@ def compare(sides: tuple[str, ...], files_only: bool, checksums: bool, as_json: 
         raise SystemExit(Exit.FAILED)
 
 
-def _show(found: "Comparison") -> None:
+def _show(found: Comparison) -> None:
     if found.tables:
         rows = [(t.name, t.old, t.new, "" if t.old == t.new else "DIFFERS") for t in found.tables]
         print_table(("TABLE OR SEQUENCE", "OLD", "NEW", ""), rows)

@@ -36,7 +36,7 @@ def doctor(
 
     from app.doctor.examination import Examination
 
-    async def examine() -> "list[Finding]":
+    async def examine() -> list[Finding]:
         findings = []
         async for finding in Examination(role, url, language, poll_seconds).run():
             findings.append(finding)
@@ -59,7 +59,7 @@ def doctor(
         raise SystemExit(Exit.FAILED)
 
 
-def _show(finding: "Finding") -> None:
+def _show(finding: Finding) -> None:
     status = click.style(f"{finding.status:8}", fg=_COLOURS[finding.status])
     click.echo(f"{status} {finding.check:12} {printable(finding.detail)}")
     if finding.fix:

@@ -1,7 +1,7 @@
 """`towline env`: a Laravel app's jobs, for CI."""
 
 from collections.abc import Awaitable, Callable
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import click
 
@@ -19,8 +19,6 @@ from app.commands.base import (
 
 if TYPE_CHECKING:
     from app.client import Client
-
-T = TypeVar("T")
 
 
 @click.group()
@@ -83,11 +81,11 @@ def drop(slug: str, as_json: bool) -> None:
     print_either(as_json, {"cancelled": count}, f"{slug} is dropped; jobs cancelled: {count}")
 
 
-def _ask(call: Callable[["Client"], Awaitable[T]]) -> T:
+def _ask[T](call: Callable[[Client], Awaitable[T]]) -> T:
     """Every refusal has the one exit code here."""
     from app.client import Refused
 
-    async def asking(client: "Client") -> T:
+    async def asking(client: Client) -> T:
         try:
             return await call(client)
         except (Refused, ValueError) as error:

@@ -81,7 +81,7 @@ def _pinned(certificate: Path) -> aiohttp.Fingerprint:
     try:
         pem = _CERTIFICATE.findall(certificate.read_text(errors="replace"))[0]
         return aiohttp.Fingerprint(hashlib.sha256(ssl.PEM_cert_to_DER_cert(pem)).digest())
-    except (OSError, IndexError, ValueError):
+    except OSError, IndexError, ValueError:
         raise StartupError(
             "TLS_CERT could not be read; run this as the web's user, "
             "or set TOWLINE_URL and TOWLINE_TOKEN"

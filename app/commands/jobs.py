@@ -46,7 +46,7 @@ def jobs(limit: int, only_ids: bool, as_json: bool, **filters: Any) -> None:
     """List jobs, newest first."""
     found: list[JobSummary] = []
 
-    async def read(client: "Client") -> bool:
+    async def read(client: Client) -> bool:
         cursor = None
         while len(found) < limit and (cursor or not found):
             most = min(limit - len(found), _PAGE_JOBS)
@@ -75,7 +75,7 @@ def jobs(limit: int, only_ids: bool, as_json: bool, **filters: Any) -> None:
         click.echo(f"There are more than these {limit:,}; raise --limit to see them.", err=True)
 
 
-def _note(job: "JobSummary") -> str:
+def _note(job: JobSummary) -> str:
     if job.progress:
         share = "" if job.progress.fraction is None else f"{job.progress.fraction:.0%} "
         return share + (job.progress.message or "")
@@ -114,7 +114,7 @@ def show(job_id: int, as_json: bool) -> None:
         )
 
 
-def _facts(job: "Job") -> dict[str, object]:
+def _facts(job: Job) -> dict[str, object]:
     def value(given: object) -> str | None:
         return None if given is None else _short(json_text(given), _VALUE_CHARACTERS)
 
@@ -152,7 +152,7 @@ def _facts(job: "Job") -> dict[str, object]:
 def logs(job_id: int, follow: bool, as_json: bool) -> None:
     """Print what a job's programs have printed. Its type needs report_output."""
 
-    async def read(client: "Client") -> None:
+    async def read(client: Client) -> None:
         attempt = 1
         async for page in client.follow(job_id):
             client.retry_for = RIDE_OUT_S
@@ -203,12 +203,12 @@ def replay(job_ids: tuple[int, ...], as_json: bool) -> None:
 def _act_on_each(
     job_ids: tuple[int, ...],
     as_json: bool,
-    action: Callable[["Client"], Callable[[int], Awaitable["Job"]]],
+    action: Callable[[Client], Callable[[int], Awaitable[Job]]],
 ) -> None:
     """One that is refused does not stop the rest."""
     from app.client import Refused
 
-    async def act(client: "Client") -> bool:
+    async def act(client: Client) -> bool:
         all_well = True
         for job_id in dict.fromkeys(job_ids):
             try:

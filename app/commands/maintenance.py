@@ -45,7 +45,7 @@ def down(
     made_up = secrets.token_hex(16) if secret == _MAKE_ONE else None
     secret = checked({"secret": made_up or secret}, GoDown).secret
 
-    async def go_down(admin: "Admin | Client", place: str) -> None:
+    async def go_down(admin: Admin | Client, place: str) -> None:
         deadline = None if timeout is None else time.monotonic() + timeout
         await admin.down(secret)
         if not as_json:
@@ -77,7 +77,7 @@ def down(
 def up(via: str | None, as_json: bool) -> None:
     """End maintenance: take jobs, start them and send again."""
 
-    async def come_up(admin: "Admin | Client", place: str) -> None:
+    async def come_up(admin: Admin | Client, place: str) -> None:
         state = await admin.up()
         if as_json:
             print_json(state)

@@ -1,7 +1,7 @@
 """The state of the whole, and pausing parts of it."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import click
 
@@ -13,15 +13,13 @@ if TYPE_CHECKING:
     from app.client import Client
     from app.wire import Pause, Stats, WorkerInfo
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 
 @click.command()
 @json_option
 def status(as_json: bool) -> None:
     """Show the counts, and exit with 1 if anything needs attention."""
 
-    async def read(client: "Client") -> tuple[str, "Stats"]:
+    async def read(client: Client) -> tuple[str, Stats]:
         return client.url, await client.stats()
 
     url, stats = ask(read)
@@ -52,13 +50,13 @@ def status(as_json: bool) -> None:
         raise SystemExit(Exit.FAILED)
 
 
-def _trouble(worker: "WorkerInfo") -> str:
+def _trouble(worker: WorkerInfo) -> str:
     if worker.not_claiming:
         return f"takes no jobs while {worker.not_claiming}"
     return f"defines {', '.join(worker.drift)} differently from the web" if worker.drift else ""
 
 
-def _in_words(target: "Pause") -> str:
+def _in_words(target: Pause) -> str:
     named = {"type": target.type, "queue": target.queue, "group": target.group}
     return next(f'the {scope} "{name}"' for scope, name in named.items() if name)
 
@@ -107,7 +105,7 @@ def schedules(as_json: bool) -> None:
     )
 
 
-def _target_options(command: F) -> F:
+def _target_options[F: Callable[..., Any]](command: F) -> F:
     for scope in ("group", "queue", "type"):
         command = click.option(f"--{scope}", type=plain_text, metavar="NAME")(command)
     return json_option(command)
@@ -134,7 +132,7 @@ def _check_one(target: dict[str, str | None]) -> None:
         raise click.UsageError("give exactly one of --type, --queue and --group")
 
 
-def _print_paused(paused: list["Pause"], as_json: bool) -> None:
+def _print_paused(paused: list[Pause], as_json: bool) -> None:
     if as_json:
         print_json(paused)
     else:

@@ -86,7 +86,7 @@ def submit(
     job.meta = None if meta is None else Raw(read_json(meta, "--meta"))
     job.then = [step(text) for text in then] or None
 
-    async def work(client: "Client") -> None:
+    async def work(client: Client) -> None:
         with Bar() as bar:
             inputs = Inputs.of(files, bar)
             if out:
@@ -109,7 +109,7 @@ def wait(job_ids: tuple[int, ...], out: Path | None, timeout: float | None, as_j
     from app.commands.bar import Bar
     from app.commands.collecting import Collector
 
-    async def work(client: "Client") -> None:
+    async def work(client: Client) -> None:
         if out:
             saving.prepare(out)
         await client.get(job_ids[0])  # A web that is not there at all is not waited for.

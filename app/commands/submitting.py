@@ -33,7 +33,7 @@ class Inputs:
     folder: list[Path]
 
     @classmethod
-    def of(cls, arguments: Sequence[str], bar: Bar) -> "Inputs":
+    def of(cls, arguments: Sequence[str], bar: Bar) -> Inputs:
         given: dict[str, Path] = {}
         for argument in arguments:
             named = None if os.path.exists(argument) else re.match(f"({FILE_ROLE})=", argument)

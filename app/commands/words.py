@@ -33,7 +33,7 @@ def plain_lines(output: str) -> str:
     return printable(re.sub(r"\r\n?", "\n", _COLOURS.sub("", output)), keep="\n\t")
 
 
-def bad_ending(job: "JobSummary") -> str:
+def bad_ending(job: JobSummary) -> str:
     if job.status != "failed":
         return f"job {job.id} ({job.type}) was cancelled"
     said = filter(None, [plain_lines(job.error or ""), job.rest_of_error])

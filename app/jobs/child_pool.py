@@ -35,7 +35,7 @@ class _Child:
     group: ProcessGroup
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
-    exited: "asyncio.Task[int]"
+    exited: asyncio.Task[int]
 
     async def call(self, context: Context) -> Raw | Failure:
         self.writer.write(frame(msgspec.json.encode(context._job)))
@@ -43,7 +43,7 @@ class _Child:
             try:
                 size = int.from_bytes(await self.reader.readexactly(LENGTH_BYTES))
                 kind, body = pickle.loads(await self.reader.readexactly(size))
-            except (asyncio.IncompleteReadError, ConnectionError):
+            except asyncio.IncompleteReadError, ConnectionError:
                 code = await asyncio.shield(self.exited)
                 raise Failure(f"HandlerCrashed: {code}", "", fatal=False) from None
             if kind != "ask":

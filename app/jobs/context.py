@@ -91,7 +91,7 @@ class Context(JobFacts):
 
     __slots__ = ("_callers", "_job_type", "_runner")
 
-    def __init__(self, job: ClaimedJob, job_type: JobType, runner: "Runner") -> None:
+    def __init__(self, job: ClaimedJob, job_type: JobType, runner: Runner) -> None:
         self._job = job
         self._job_type = job_type
         self._runner = runner

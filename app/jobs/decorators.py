@@ -5,11 +5,7 @@ import inspect
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal, ParamSpec, Protocol, TypeVar
-
-F = TypeVar("F", bound=Callable[..., Any])
-P = ParamSpec("P")
-R_co = TypeVar("R_co", covariant=True)
+from typing import Any, Literal, Protocol
 
 
 @dataclass(frozen=True)
@@ -23,22 +19,23 @@ class Definition:
     decides_on: str | None = None
 
 
+type _Function = Callable[..., Any]
 DEFINED: list[Definition] = []
 
 
-class JobFunction(Protocol[P, R_co]):
+class JobFunction[**P, R](Protocol):
     """The function itself, with a decorator for each of its decisions."""
 
-    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R_co: ...
+    def __call__(self, *arguments: P.args, **keywords: P.kwargs) -> R: ...
 
-    def on_done(self, function: F | None = None, /, **options: Any) -> Any: ...
+    def on_done(self, function: _Function | None = None, /, **options: Any) -> Any: ...
 
-    def on_failed(self, function: F | None = None, /, **options: Any) -> Any: ...
+    def on_failed(self, function: _Function | None = None, /, **options: Any) -> Any: ...
 
 
-def job(
+def job[**P, R](
     name: str, *, payload: Any = None, side: Literal["worker", "web"] = "worker", **options: Any
-) -> Callable[[Callable[P, R_co]], JobFunction[P, R_co]]:
+) -> Callable[[Callable[P, R]], JobFunction[P, R]]:
     """Makes `function(ctx, payload)` a job type, with the options that jobs.toml has.
 
     `payload` is a type that msgspec can decode, such as a dataclass. Posts are checked against it.
@@ -57,17 +54,17 @@ def job(
     return define
 
 
-def on_done(job_type: str, **options: Any) -> Callable[[F], F]:
+def on_done[F: _Function](job_type: str, **options: Any) -> Callable[[F], F]:
     """Has the web run `function(ctx, result)` after each job of any type, built in or not."""
     return _decorator(job_type, "on_done", options)
 
 
-def on_failed(job_type: str, **options: Any) -> Callable[[F], F]:
+def on_failed[F: _Function](job_type: str, **options: Any) -> Callable[[F], F]:
     """Has the web run `function(ctx, error)` after each job that has failed for good."""
     return _decorator(job_type, "on_failed", options)
 
 
-def _decorator(about: str, when: str, options: dict[str, Any]) -> Callable[[F], F]:
+def _decorator[F: _Function](about: str, when: str, options: dict[str, Any]) -> Callable[[F], F]:
     if not isinstance(about, str):
         raise TypeError(f'@{when} needs the name of a job type: write @{when}("doc.index")')
     return functools.partial(_decision, about, when, **options)

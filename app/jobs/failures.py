@@ -52,11 +52,11 @@ class Failure(Exception):
     fatal: bool
     snooze_s: float | None = None  # Set if the handler only asked to run again later.
 
-    def __reduce__(self) -> tuple[type["Failure"], tuple[object, ...]]:
+    def __reduce__(self) -> tuple[type[Failure], tuple[object, ...]]:
         return Failure, astuple(self)
 
     @classmethod
-    def of(cls, error: BaseException) -> "Failure":
+    def of(cls, error: BaseException) -> Failure:
         # A task group wraps the one error that matters.
         while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
             error = error.exceptions[0]

@@ -45,7 +45,7 @@ def _read(source: str, *page: str) -> Image.Image | int | str:
             image.seek(number - 1)
             ImageOps.exif_transpose(image, in_place=True)
             return _for_ocr(image, max_pixels, max_side)
-    except (Image.DecompressionBombError, Image.DecompressionBombWarning):
+    except Image.DecompressionBombError, Image.DecompressionBombWarning:
         return "too large"
     except Exception as error:  # Pillow's decoders raise many kinds. Only the system's have errno.
         if isinstance(error, MemoryError) or getattr(error, "errno", None):

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -26,7 +26,6 @@ if TYPE_CHECKING:
     from app.jobs.context import Context
 
 Handler = Callable[["Context", Raw], Awaitable[Any]]
-S = TypeVar("S", bound=Struct)
 MAX_DOUBLED_BACKOFF_S = 3600
 _INHERITED = re.compile(r"PATH|HOME|USER|LOGNAME|LANG|LANGUAGE|LC_\w+|TZ|TMPDIR")
 
@@ -106,7 +105,7 @@ class Options(Struct, forbid_unknown_fields=True, frozen=True, omit_defaults=Tru
                 raise ValueError(f"params.{key} must be a regular expression: {error}") from None
 
 
-def read_options(given: object, kind: type[S], where: str) -> S:
+def read_options[S: Struct](given: object, kind: type[S], where: str) -> S:
     try:
         return msgspec.convert(given, kind)
     except msgspec.ValidationError as error:

@@ -46,7 +46,7 @@ def check_folder(root: Path | None, path: str, slug: str) -> str:
         if not os.path.isabs(path):
             raise BadPath(f"path must be absolute: {path}")
         real = Path(os.path.realpath(path, strict=True))
-    except (FileNotFoundError, NotADirectoryError):
+    except FileNotFoundError, NotADirectoryError:
         raise NoSuchApp(f"path does not exist: {path}") from None
     except OSError as error:
         raise BadPath(f"path cannot be resolved ({error.strerror}): {path}") from None
@@ -87,7 +87,7 @@ def choose_php(app: str, binaries: Mapping[str, str]) -> str:
     except (OSError, UnicodeError, msgspec.DecodeError) as error:
         problem = getattr(error, "strerror", None) or "it is not valid JSON"
         raise LookupError(f"its composer.json cannot be read: {problem}") from None
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         raise LookupError('its composer.json has no "require": {"php": ...}') from None
     # "<8.3" names 8.3 only to rule it out.
     named = [one for sign, one, patch in found if sign in ("", "<=") or patch.strip("0")]

@@ -19,7 +19,7 @@ _OVERHEAD_CHARACTERS = 128
 class Transcript:
     """One attempt's."""
 
-    def __init__(self, attempt: AttemptId, on_news: Callable[["Transcript"], None]) -> None:
+    def __init__(self, attempt: AttemptId, on_news: Callable[[Transcript], None]) -> None:
         self.attempt, self._on_news = attempt, on_news
         self.unsent = ""
         self.ended = False

@@ -89,7 +89,7 @@ def _text_of(payload: Raw, name: str) -> str:
     for key in name.split(".")[1:]:
         try:
             value = _decode_object(value)[key]
-        except (KeyError, msgspec.ValidationError):
+        except KeyError, msgspec.ValidationError:
             raise BadPayload(f"{name} is missing; this job type needs it") from None
     text = str(value, "utf-8")
     if name == "payload":

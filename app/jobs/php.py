@@ -20,7 +20,7 @@ def php_version(program: str) -> str | None:
         done = subprocess.run(
             [program, "-n", "-r", code], stdin=subprocess.DEVNULL, capture_output=True, timeout=10
         )
-    except (OSError, subprocess.TimeoutExpired):
+    except OSError, subprocess.TimeoutExpired:
         return None
     return done.stdout.decode() if re.fullmatch(rb"\d+\.\d+", done.stdout) else None
 

@@ -82,7 +82,7 @@ class ProcessGroup:
     @classmethod
     async def start(
         cls, argv: Sequence[str], watchdog: Watchdog, kill_at: float | None = None, **how: Any
-    ) -> "ProcessGroup":
+    ) -> ProcessGroup:
         async def spawn() -> ProcessGroup:
             leader = await asyncio.create_subprocess_exec(*argv, start_new_session=True, **how)
             return cls(leader, watchdog, kill_at)

@@ -7,6 +7,7 @@ import inspect
 import sys
 import traceback
 import types
+from annotationlib import Format
 from collections.abc import Awaitable, Callable, Generator
 from pathlib import Path
 from typing import Any
@@ -81,7 +82,8 @@ def read_python(file: Path) -> list[JobType]:
 def _job_type(definition: Definition, file: Path) -> JobType:
     function, where = definition.function, f'{file}: @job("{definition.name}")'
     try:
-        inspect.signature(function).bind("ctx", "payload")
+        # An annotation may name what is imported only for a type checker.
+        inspect.signature(function, annotation_format=Format.FORWARDREF).bind("ctx", "payload")
     except TypeError:
         raise StartupError(f"{where}: the function must take (ctx, payload)") from None
     if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):

@@ -41,7 +41,7 @@ def _checked(result: int, what: str) -> int:
     return result
 
 
-def _words(*values: int) -> "ctypes.Array[ctypes.c_uint64]":
+def _words(*values: int) -> ctypes.Array[ctypes.c_uint64]:
     return (ctypes.c_uint64 * len(values))(*values)
 
 
@@ -61,7 +61,7 @@ def _limit_files(scratch: str, readable: list[str]) -> None:
     for path, allowed in rights.items():
         try:
             opened = os.open(path, os.O_PATH)
-        except (FileNotFoundError, PermissionError):
+        except FileNotFoundError, PermissionError:
             continue
         allowed &= known if os.path.isdir(path) else known & _OF_A_FILE
         _checked(_libc.syscall(_ADD_RULE, ruleset, 1, _words(allowed, opened), 0), path)

@@ -104,7 +104,7 @@ def read_table(name: str, table: dict[str, Any], file: Path) -> JobType:
             return {"stdout": done.stdout}
         try:
             return msgspec.json.decode(done.stdout, type=Raw)
-        except (msgspec.DecodeError, RecursionError):
+        except msgspec.DecodeError, RecursionError:
             problem = 'the program did not print valid JSON, as result = "json" requires'
             raise Failure(problem, done.output, fatal=False) from None
 

@@ -47,12 +47,12 @@ else:
 class Database:
     """Separate pools, so that a slow listing cannot hold up an enqueue or a heartbeat."""
 
-    inserts: "asyncpg.Pool[asyncpg.Record]"  # For new jobs, which then find their statements warm.
-    functions: "asyncpg.Pool[asyncpg.Record]"  # For schema.sql's functions, which pin their plans.
-    queries: "asyncpg.Pool[asyncpg.Record]"  # Plans each statement for the tables as they are now.
-    scans: "asyncpg.Pool[asyncpg.Record]"  # The same, for what takes longer as the tables grow.
-    transactions: "asyncpg.Pool[asyncpg.Record]"  # Held while something else, a store, answers.
-    handlers: "asyncpg.Pool[asyncpg.Record]"  # For ctx.db, so it can starve nothing else.
+    inserts: asyncpg.Pool[asyncpg.Record]  # For new jobs, which then find their statements warm.
+    functions: asyncpg.Pool[asyncpg.Record]  # For schema.sql's functions, which pin their plans.
+    queries: asyncpg.Pool[asyncpg.Record]  # Plans each statement for the tables as they are now.
+    scans: asyncpg.Pool[asyncpg.Record]  # The same, for what takes longer as the tables grow.
+    transactions: asyncpg.Pool[asyncpg.Record]  # Held while something else, a store, answers.
+    handlers: asyncpg.Pool[asyncpg.Record]  # For ctx.db, so it can starve nothing else.
 
 
 class _Breaker:
@@ -156,7 +156,7 @@ async def name_if_ours(url: str) -> str | None:
         connection.terminate()
 
 
-async def connect(url: str, **options: Any) -> "asyncpg.Connection[asyncpg.Record]":
+async def connect(url: str, **options: Any) -> asyncpg.Connection[asyncpg.Record]:
     """One connection, to a database that Towline can use."""
     options = {"timeout": CONNECT_TIMEOUT_S, "statement_cache_size": 0, **options}
     try:

@@ -16,7 +16,7 @@ def migration_files() -> dict[int, Path]:
     return {int(file.name.partition("_")[0]): file for file in MIGRATIONS.glob("*.sql")}
 
 
-async def migrate(connection: "asyncpg.Connection[asyncpg.Record]") -> None:
+async def migrate(connection: asyncpg.Connection[asyncpg.Record]) -> None:
     """All or nothing, under a lock, so that web processes may start together."""
     files = migration_files()
     async with connection.transaction(isolation="read_committed"):

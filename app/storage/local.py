@@ -162,7 +162,7 @@ def _stat(found: os.stat_result) -> Stat:
 def _prepare(target: Path) -> None:
     try:
         make_folders(target.parent)
-    except (FileExistsError, NotADirectoryError):
+    except FileExistsError, NotADirectoryError:
         raise UnusableKey("a file is in place of its folder") from None
     if target.is_dir():
         raise UnusableKey("it is a folder")

@@ -66,10 +66,10 @@ def _errors() -> Iterator[None]:
 
 
 @contextlib.asynccontextmanager
-async def open_bucket(settings: WebSettings) -> AsyncIterator["S3Store"]:
+async def open_bucket(settings: WebSettings) -> AsyncIterator[S3Store]:
     session = get_session()
 
-    def client(endpoint_url: str | None) -> contextlib.AbstractAsyncContextManager["S3Client"]:
+    def client(endpoint_url: str | None) -> contextlib.AbstractAsyncContextManager[S3Client]:
         config = AioConfig(
             signature_version="s3v4",
             request_checksum_calculation="when_required",
@@ -102,7 +102,7 @@ async def open_bucket(settings: WebSettings) -> AsyncIterator["S3Store"]:
         yield S3Store(ours, signer, settings.s3_bucket)
 
 
-async def _check(client: "S3Client", bucket: str) -> None:
+async def _check(client: S3Client, bucket: str) -> None:
     """A wrong setting stops the start. A store that is down does not: other jobs can go on."""
     try:
         async with asyncio.timeout(10):
@@ -132,7 +132,7 @@ async def _check(client: "S3Client", bucket: str) -> None:
 class S3Store:
     signs = True
 
-    def __init__(self, client: "S3Client", signer: "S3Client", bucket: str) -> None:
+    def __init__(self, client: S3Client, signer: S3Client, bucket: str) -> None:
         self._client, self._signer, self._bucket = client, signer, bucket
 
     async def begin(self, file_id: UUID, key: str) -> Staged:
@@ -253,7 +253,7 @@ class S3Store:
         with contextlib.suppress(NotInStore), _errors():
             await self._client.delete_object(Bucket=self._bucket, Key=key)
 
-    async def _list_parts(self, staged: Staged) -> list["CompletedPartTypeDef"]:
+    async def _list_parts(self, staged: Staged) -> list[CompletedPartTypeDef]:
         wanted = ("PartNumber", "ETag", "ChecksumSHA256")
         with _errors():
             pages = self._client.get_paginator("list_parts").paginate(**self._about(staged))

@@ -5,7 +5,7 @@ import hashlib
 import hmac
 from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from typing import Literal
 
 from aiohttp import web
 
@@ -21,7 +21,6 @@ from app.web.maintenance import digest
 from app.web.mirror import Mirror
 from app.wire import DELIVERY_PREFIX
 
-T = TypeVar("T")
 # A named token opens the same doors as the setting of its kind. No setting gives a READ_TOKEN.
 TokenKind = Literal["API_TOKEN", "ADMIN_TOKEN", "WORKER_TOKEN", "READ_TOKEN"]
 _KINDS: dict[str, TokenKind] = {
@@ -71,7 +70,7 @@ class Bearer:
             return asked
         return sorted(self.queues if asked is None else self.queues.intersection(asked))
 
-    def types_among(self, asked: dict[str, T]) -> dict[str, T]:
+    def types_among[T](self, asked: dict[str, T]) -> dict[str, T]:
         if self.types is None:
             return asked
         return {name: value for name, value in asked.items() if name in self.types}

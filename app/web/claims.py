@@ -27,12 +27,12 @@ class Line:
     types: frozenset[str]
     queues: frozenset[str] | None
     turns: Turns = field(default_factory=Turns)
-    parked: dict["Parked", None] = field(default_factory=dict)  # Longest waiting first.
+    parked: dict[Parked, None] = field(default_factory=dict)  # Longest waiting first.
     looking: int = 0  # Claims that are asking the database, or have been woken to.
     hints: int = 0
     used_at: float = 0
 
-    def take_parked(self) -> "Parked | None":
+    def take_parked(self) -> Parked | None:
         while self.parked:
             parked = next(iter(self.parked))
             del self.parked[parked]
@@ -51,7 +51,7 @@ class Parked:
     line: Line
     claim: Claim
     poller_gone: Callable[[], bool]
-    woken: "asyncio.Future[ClaimedJob | None]"
+    woken: asyncio.Future[ClaimedJob | None]
     dismissed: bool = False
 
     def wake(self, job: ClaimedJob | None = None) -> None:

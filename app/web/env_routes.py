@@ -126,6 +126,6 @@ def _slug(request: web.Request) -> str:
     try:
         slug: str = msgspec.convert(request.match_info["slug"], Name)
         slug.encode()
-    except (msgspec.ValidationError, UnicodeError):
+    except msgspec.ValidationError, UnicodeError:
         raise invalid("a slug must be 1 to 200 printable characters") from None
     return slug

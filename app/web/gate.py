@@ -45,7 +45,7 @@ class Traffic:
 
 
 def build_application(
-    gate: "Gate",
+    gate: Gate,
     routes: list[Route],
     traffic: Traffic,
     bearers: Bearers,

@@ -64,7 +64,7 @@ class Line:
         _check(headers, "x-line-signature", expected)
         try:  # A redelivery has other bytes, since it says that it is one.
             return ",".join(sorted(event.id for event in self._decode(body).events)) or None
-        except (msgspec.DecodeError, UnicodeError, RecursionError):
+        except msgspec.DecodeError, UnicodeError, RecursionError:
             return hashlib.sha256(body).hexdigest()
 
 

@@ -89,7 +89,7 @@ class HookRoutes:
         value: Raw | str
         try:
             self._limits.check(value := _decode(text), "the body")
-        except (msgspec.DecodeError, RecursionError, OverLimit):
+        except msgspec.DecodeError, RecursionError, OverLimit:
             value = text
         return _encode({"headers": headers, "body": value}).decode()
 

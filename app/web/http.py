@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import re
 from collections.abc import AsyncIterator, Awaitable, Mapping
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import msgspec
 from aiohttp import StreamReader, http_exceptions, web
@@ -14,7 +14,6 @@ from app.limits import MIB
 from app.validation import explain
 from app.wire import ErrorBody, Problem
 
-T = TypeVar("T")
 ENVELOPE_BYTES = 64 * 1024  # Room around a payload or a result for the fields beside it.
 BODY_SILENCE_S = 120
 _BROKEN_BODY = (web.RequestPayloadError, http_exceptions.HttpProcessingError, ConnectionError)
@@ -111,7 +110,7 @@ async def read_text(request: web.Request, max_bytes: int = MIB, setting: str = "
         raise ApiError(400, "bad_json", message) from None
 
 
-class Shape(Generic[T]):
+class Shape[T]:
     """The type that a body or a query must have."""
 
     def __init__(self, kind: type[T]) -> None:

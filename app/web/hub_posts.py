@@ -90,7 +90,7 @@ def read_post(text: str, settings: WebSettings) -> tuple[str, Post]:
 def _fields(text: str) -> tuple[str, str, str, int, str]:
     try:
         body = msgspec.json.decode(text, type=_Body)
-    except (msgspec.DecodeError, RecursionError):
+    except msgspec.DecodeError, RecursionError:
         body = _Body()
     given: dict[str, Any] = {
         name: (value.strip() or None) if isinstance(value, str) else value
@@ -123,7 +123,7 @@ def _envelope(payload: str) -> _Envelope:
         whole = msgspec.json.decode(payload, type=Raw)
         is_object = payload.lstrip().startswith("{")
         return msgspec.json.decode(whole, type=_Envelope) if is_object else _Envelope()
-    except (msgspec.DecodeError, RecursionError):
+    except msgspec.DecodeError, RecursionError:
         raise Rejected(payload="The payload field must be valid JSON.") from None
 
 

@@ -25,7 +25,7 @@ class Receipt(NamedTuple):
     any_duplicate: bool
 
 
-_Request = tuple[list[JobRow], str | None, "asyncio.Future[Receipt | None]"]
+_Request = tuple[list[JobRow], str | None, asyncio.Future[Receipt | None]]
 
 
 class Intake:

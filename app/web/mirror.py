@@ -5,18 +5,16 @@ import contextlib
 import math
 import time
 from collections.abc import Awaitable, Callable
-from typing import Generic, TypeVar
 
 from app.queue.database import DATABASE_ERRORS
 from app.tasks import wait_for
 from app.web.hints import Hints
 
-T = TypeVar("T")
 READ_EVERY_S = 1
 TRUSTED_FOR_S = 1.5  # So a change holds on every web by then, even if its hint is lost.
 
 
-class Mirror(Generic[T]):
+class Mirror[T]:
     def __init__(self, read: Callable[[], Awaitable[T]], empty: T, hints: Hints) -> None:
         self.value, self._read = empty, read
         self._read_at = self._hinted_at = -math.inf

@@ -77,7 +77,7 @@ def first_timing(name: str, schedule: Schedule, now: datetime) -> Timing:
     cron, zone, where = schedule.cron, schedule.timezone, f"[schedules.{name}]"
     try:
         ZoneInfo(zone)
-    except (KeyError, ValueError, OSError):
+    except KeyError, ValueError, OSError:
         fix = did_you_mean(zone, available_timezones())
         fix = fix if fix.endswith("?") else 'use a name such as "Asia/Bangkok"'
         raise StartupError(f'{where}: timezone "{zone}" is not known; {fix}') from None

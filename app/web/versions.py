@@ -1,7 +1,6 @@
 """Reading a worker's request, which says what version of the protocol it speaks."""
 
 import contextlib
-from typing import TypeVar
 
 import msgspec
 from msgspec import Struct
@@ -9,14 +8,12 @@ from msgspec import Struct
 from app import protocol
 from app.web.http import ApiError, Shape
 
-T = TypeVar("T")
-
 
 class _Versioned(Struct):
     protocol: int
 
 
-def versioned(shape: Shape[T], text: str) -> T:
+def versioned[T](shape: Shape[T], text: str) -> T:
     """Another version's request may have another shape, and should still be told the cause."""
     try:
         request = shape.of_json(text)

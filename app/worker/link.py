@@ -2,7 +2,6 @@
 
 import logging
 import time
-from typing import TypeVar
 
 import aiohttp
 import msgspec
@@ -11,7 +10,6 @@ from app.errors import StartupError
 from app.transport import Refused, Transport
 
 log = logging.getLogger("towline.worker")
-T = TypeVar("T")
 
 
 class LinkDown(Exception):
@@ -31,7 +29,7 @@ class Link:
         self.is_down = False
         self.down_since: float | None = None  # Until the heartbeat has told the web of it.
 
-    async def post(self, path: str, body: object, answer: type[T], silence_s: float) -> T:
+    async def post[T](self, path: str, body: object, answer: type[T], silence_s: float) -> T:
         sent_at = time.monotonic()
         try:
             content = await self._transport.request("POST", path, body, silence_s=silence_s)

@@ -110,8 +110,7 @@ async def run_ours(workload: Callable[[Stack], Awaitable[Figures]], dsn: str) ->
 
 
 def run_peer(options: argparse.Namespace, dsn: str, peer: str, *arguments: str) -> Figures:
-    python = options.oban_python if peer == "oban" else sys.executable
-    command = [python, options.peers / "run", dsn, peer, *arguments]
+    command = [sys.executable, options.peers / "run", dsn, peer, *arguments]
     done = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_S * 2)
     if done.returncode:
         sys.exit(f"{peer} failed:\n{done.stderr[-2000:]}")
@@ -173,7 +172,6 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", help=names)
     parser.add_argument("--peers", type=Path, help="the folder of the peers' benchmark")
     parser.add_argument("--only", type=lambda text: text.split(","), default=PEERS, metavar="PEER,")
-    parser.add_argument("--oban-python", default=sys.executable, help="oban needs 3.12 or later")
     parser.add_argument("--dsn", help="a role that may create databases; default: an embedded one")
     parser.add_argument("--runs", type=int, default=3)
     parser.add_argument("--scale", type=float, default=1, help="of the counts in those at scale")
@@ -181,9 +179,6 @@ def main() -> None:
     options = parser.parse_args()
     if unknown := {*options.workloads, *options.only} - {*ALL, *PEERS}:
         parser.error(f"no such workload or peer: {', '.join(unknown)}")
-    too_old = options.oban_python == sys.executable and sys.version_info < (3, 12)
-    if options.peers and too_old and "oban" in options.only:
-        parser.error("oban needs --oban-python 3.12 or later; or leave it out with --only")
 
     print(f"{psutil.cpu_count()} cores, {platform.machine()}, Python {platform.python_version()}")
     with contextlib.ExitStack() as stack:

@@ -31,7 +31,7 @@ def _document() -> tuple[bytes, list[str]]:
 
 def _figures(seconds: float, pages: list[str]) -> Figures:
     expect("pages", len(pages), PAGES)
-    scores = map(_maker["accuracy"], pages, _document()[1])
+    scores = map(_maker["accuracy"], pages, _document()[1], strict=True)
     return {"seconds": seconds, "word_accuracy": sum(scores) / PAGES}
 
 

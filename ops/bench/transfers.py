@@ -9,7 +9,6 @@ import tempfile
 import time
 from collections.abc import AsyncIterator, Awaitable
 from pathlib import Path
-from typing import TypeVar
 
 import psutil
 from rig.minio import Bucket, running_minio
@@ -19,8 +18,6 @@ from workloads import Figures
 
 from app.client import NewJob
 from app.limits import GIB, MIB
-
-T = TypeVar("T")
 
 
 async def in_a_folder(dsn: str) -> Figures:
@@ -36,7 +33,7 @@ async def in_a_bucket(dsn: str) -> Figures:
             return await _each_way(stack, bucket)
 
 
-async def _timed(step: Awaitable[T]) -> tuple[float, T]:
+async def _timed[T](step: Awaitable[T]) -> tuple[float, T]:
     os.sync()  # So that no step pays for writing out the one before.
     # A virtual machine's first touch of a page is slow, and would fall on some steps only.
     with tempfile.TemporaryFile(dir="/var/tmp") as warm:

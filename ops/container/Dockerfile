@@ -8,13 +8,13 @@ RUN micromamba install --yes --name base --channel conda-forge minio-server \
     && install -d -o "$MAMBA_USER" /data
 USER $MAMBA_USER
 
-FROM python:3.13-slim-bookworm AS build
+FROM python:3.14-slim-bookworm AS build
 WORKDIR /source
 COPY pyproject.toml README.md schema.sql ./
 COPY app app
 RUN python -m venv /opt/towline && /opt/towline/bin/pip install --no-cache-dir .
 
-FROM python:3.13-slim-bookworm AS base
+FROM python:3.14-slim-bookworm AS base
 RUN useradd --system --create-home --home-dir /srv/towline towline \
     && install -d -o towline -m 700 /srv/towline/state
 COPY --from=build /opt/towline /opt/towline

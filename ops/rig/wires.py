@@ -47,7 +47,7 @@ class Wire:
             pipes.append(asyncio.create_task(self._pipe("up", reader, far)))
             pipes.append(asyncio.create_task(self._pipe("down", far_reader, writer)))
             await asyncio.wait(pipes, return_when=asyncio.FIRST_COMPLETED)
-        except (OSError, asyncio.CancelledError):
+        except OSError, asyncio.CancelledError:
             pass
         finally:
             self._links.discard(link)

@@ -4,7 +4,6 @@ import asyncio
 import random
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TypeVar
 
 import aiohttp
 
@@ -13,12 +12,11 @@ from app.tasks import each
 from app.wire import ENDED, Job, JobSummary
 from storm.orders import CHAIN_STEPS, Order
 
-T = TypeVar("T")
 TICK_S = 0.05
 AT_ONCE = 64
 
 
-async def insist(call: Callable[[], Awaitable[T]]) -> T:
+async def insist[T](call: Callable[[], Awaitable[T]]) -> T:
     """Tries until there is an answer other than "not now"."""
     while True:
         try:
@@ -26,7 +24,7 @@ async def insist(call: Callable[[], Awaitable[T]]) -> T:
         except Refused as refused:
             if refused.status != 503:
                 raise
-        except (aiohttp.ClientError, OSError):
+        except aiohttp.ClientError, OSError:
             pass
         await asyncio.sleep(random.uniform(0.1, 0.6))
 

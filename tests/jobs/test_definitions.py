@@ -77,6 +77,11 @@ def test_a_mistake_in_python_names_the_file_the_key_and_the_fix(tmp_path, text, 
         load(tmp_path, jobs_py=HEAD + text)
 
 
+def test_a_handlers_annotations_are_not_evaluated(tmp_path):
+    handler = '@job("a")\nasync def f(ctx: OnlyForTheTypeChecker, payload): ...'
+    assert load(tmp_path, jobs_py=HEAD + handler)["a"].handler
+
+
 def test_a_missing_or_foreign_file_is_named(tmp_path):
     for name, expected in (("gone.toml", "check the path"), ("jobs.yaml", "must end in")):
         with pytest.raises(StartupError, match=f"APP_JOBS: .*{name}.*{expected}"):

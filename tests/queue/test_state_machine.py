@@ -39,9 +39,9 @@ class Job:
     waits_for: str | None = None  # "time", or "stop".
     spent: int = 0
     result: int | None = None
-    holder: "Attempt | None" = None
-    may_return: "Attempt | None" = None
-    stopping: "Attempt | None" = None
+    holder: Attempt | None = None
+    may_return: Attempt | None = None
+    stopping: Attempt | None = None
     losses: list = field(default_factory=list)
 
 

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Struct
@@ -19,7 +19,6 @@ from app.web.dashboard.rendering import counted
 from app.web.http import ApiError, invalid
 from app.wire import Name
 
-S = TypeVar("S", bound=Struct)
 _Act = Callable[[int], Awaitable[int]]
 MOST_AT_ONCE = 5000
 _LONGEST_S = 20  # Well within a proxy's patience.
@@ -96,7 +95,7 @@ async def _apply(act: _Act, ids: Sequence[int], did: str) -> tuple[str, int]:
     return f"{did} {counted(len(acted_on), 'job')}.{skipped}", tried
 
 
-def _read(form: Form, kind: type[S]) -> S:
+def _read[S: Struct](form: Form, kind: type[S]) -> S:
     try:
         return msgspec.convert(dict(form), kind, strict=False)
     except msgspec.ValidationError as error:

@@ -70,7 +70,7 @@ class Sender:
         delay_s = _retry_after_s(response.headers.get("Retry-After", ""))
         return Report(*attempt, "failed", error=problem, fatal=status == 410, delay=delay_s)
 
-    def _post(self, message: Message) -> "aiohttp.client._RequestContextManager":
+    def _post(self, message: Message) -> aiohttp.client._RequestContextManager:
         self._session = self._session or aiohttp.ClientSession(
             # A kept connection that turns out to be closed would leave an outcome unknown.
             connector=aiohttp.TCPConnector(limit=0, force_close=not self._destination.rerun),
@@ -106,7 +106,7 @@ async def _start_of(response: aiohttp.ClientResponse) -> bytes:
     try:
         async with asyncio.timeout(0.1):
             return await response.content.read(_READ_BYTES)
-    except (aiohttp.ClientError, OSError):
+    except aiohttp.ClientError, OSError:
         return b""
 
 
@@ -144,7 +144,7 @@ def _retry_after_s(text: str) -> float:
             wait_s = float(text)
         else:
             wait_s = email.utils.parsedate_to_datetime(text).timestamp() - time.time()
-    except (ValueError, OverflowError):
+    except ValueError, OverflowError:
         return 0
     return min(max(wait_s, 0), LONGEST_RETRY_AFTER_S)
 

@@ -35,7 +35,7 @@ from app.wire import Delay, FileName, Job, JobOptions
 MAX_READ_BYTES = 64 * MIB
 STOP_WITHIN_S = 1
 _JOB = Shape(PostedJob)
-_calls: set["asyncio.Task[object]"] = set()  # The loop holds tasks only weakly.
+_calls: set[asyncio.Task[object]] = set()  # The loop holds tasks only weakly.
 
 
 @dataclass
@@ -66,7 +66,7 @@ class Handlers:
         finally:
             await context.db.close()
 
-    async def _call_within_timeout(self, context: "Context", job: ClaimedJob) -> object:
+    async def _call_within_timeout(self, context: Context, job: ClaimedJob) -> object:
         """In a task of its own, so that whatever it does with a cancel, its slot is freed."""
 
         async def call() -> object:
@@ -88,7 +88,7 @@ class Handlers:
             raise value
         return value
 
-    async def _call(self, context: "Context", job: ClaimedJob) -> object:
+    async def _call(self, context: Context, job: ClaimedJob) -> object:
         job_type = self.registry[job.type]
         assert job_type.web_handler
         if job_type.decides_on:
@@ -99,7 +99,7 @@ class Handlers:
             given = decode_payload(job.payload, job_type.payload_type)
         return await job_type.web_handler(context, given)
 
-    async def _commit(self, context: "Context", report: Report) -> Report | None:
+    async def _commit(self, context: Context, report: Report) -> Report | None:
         has_own_writes, delays = context.db.has_begun, reconnect_delays(5)
         while True:
             try:
@@ -117,7 +117,7 @@ class Handlers:
             await context.db.close(for_good=False)
             await asyncio.sleep(next(delays))
 
-    async def _commit_once(self, context: "Context", report: Report) -> Report | None:
+    async def _commit_once(self, context: Context, report: Report) -> Report | None:
         connection = await context.db.connection()
         ended = await self.outcomes.end_within(connection, report)
         if ended.missed:

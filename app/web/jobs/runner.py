@@ -120,8 +120,8 @@ class WebJobs:
         return []
 
     def _start(
-        self, pool: Pool, job: ClaimedJob, after: list["asyncio.Task[None]"]
-    ) -> "asyncio.Task[None]":
+        self, pool: Pool, job: ClaimedJob, after: list[asyncio.Task[None]]
+    ) -> asyncio.Task[None]:
         attempt = job.job_id, job.token
         # What stands if it is stopped before it has an outcome.
         report: Report | None = Report(*attempt, "returned")
@@ -194,5 +194,5 @@ class WebJobs:
                 task.cancel()
 
 
-def _alone(tasks: Collection["asyncio.Task[None]"]) -> bool:
+def _alone(tasks: Collection[asyncio.Task[None]]) -> bool:
     return any(task.get_name() == "alone" for task in tasks)
