@@ -9,8 +9,8 @@ import os
 import shutil
 from pathlib import Path
 
-import huggingface_hub
 from faster_whisper import WhisperModel
+from huggingface_hub import constants, snapshot_download
 
 from app.jobs import JobError
 from app.jobs.whisper_weights import WEIGHTS, convert, weight_files
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 logging.getLogger("faster_whisper").setLevel(logging.WARNING)  # Else a line for each sentence.
 _ENGINE_WEIGHTS = "model.bin"
 _MAX_THREADS = 8
+_LONGEST_WAIT_S = 86400
 
 
 @functools.cache
@@ -61,8 +62,7 @@ def engine_folder(name: str) -> Path:
         if ready.exists():
             return ready
         if not is_folder:
-            wanted = ["*.json", "vocabulary.txt", _ENGINE_WEIGHTS, *WEIGHTS]
-            huggingface_hub.snapshot_download(name, local_dir=download, allow_patterns=wanted)
+            fetch(name, download)
         original = _checked(given if is_folder else download)
         if (original / _ENGINE_WEIGHTS).exists():
             download.rename(ready)
@@ -73,6 +73,14 @@ def engine_folder(name: str) -> Path:
             partial.rename(ready)
             shutil.rmtree(download, ignore_errors=True)
     return ready
+
+
+def fetch(name: str, folder: Path) -> None:
+    # Behind a mirror these are often set to years, which overflows the HTTP client's poll.
+    constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, _LONGEST_WAIT_S)
+    constants.HF_HUB_DOWNLOAD_TIMEOUT = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, _LONGEST_WAIT_S)
+    wanted = ["*.json", "vocabulary.txt", _ENGINE_WEIGHTS, *WEIGHTS]
+    snapshot_download(name, local_dir=folder, allow_patterns=wanted)
 
 
 def _checked(folder: Path) -> Path:

@@ -200,6 +200,7 @@ def test_two_workers_convert_a_model_once_and_then_need_no_link(tmp_path, monkey
     def start(_=None):
         return subprocess.check_output([sys.executable, "-c", script], timeout=100)
 
+    monkeypatch.setenv("HF_HUB_ETAG_TIMEOUT", "1500000000")  # As it may be behind a mirror.
     with concurrent.futures.ThreadPoolExecutor() as pool:
         one, other = pool.map(start, range(2))
     assert one == other
@@ -214,12 +215,9 @@ def test_two_workers_convert_a_model_once_and_then_need_no_link(tmp_path, monkey
 
 
 def test_a_folder_of_safetensors_is_converted_again_when_it_changes(tmp_path, monkeypatch):
-    from huggingface_hub import snapshot_download
+    from app.jobs.whisper_model import engine_folder, fetch
 
-    from app.jobs.whisper_model import engine_folder
-
-    fetched = snapshot_download(MODEL, allow_patterns=["*.json", "model.safetensors"])
-    folder = shutil.copytree(fetched, tmp_path / "tuned")
+    fetch(MODEL, folder := tmp_path / "tuned")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     first = engine_folder(str(folder))
     assert (first / "model.bin").exists() and engine_folder(str(folder)) == first
