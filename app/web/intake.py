@@ -65,6 +65,7 @@ class Intake:
                 count = min(len(waiting), MAX_REQUESTS_SHARING, most)
                 most = MAX_REQUESTS_SHARING
                 await self._commit_together([waiting.popleft() for _ in range(count)], waiting)
+                await asyncio.sleep(0)  # Requests that have just been read join the next commit.
         finally:
             del self._waiting[keyed]
 
