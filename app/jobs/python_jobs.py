@@ -53,7 +53,7 @@ def _import(file: Path) -> types.ModuleType:
             return module
     if str(file.parent) not in sys.path:
         sys.path.append(str(file.parent))  # Last, so that a neighbour cannot shadow a library.
-    importlib.invalidate_caches()
+    sys.path_importer_cache.pop(str(file.parent), None)  # Its listing may be older than the file.
     name = file.stem
     found = None if "." in name or name in sys.modules else importlib.util.find_spec(name)
     if found and found.origin and Path(found.origin).resolve() == file.resolve():

@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import operator
 from typing import NamedTuple
 
 import asyncpg
@@ -18,6 +19,7 @@ SHARE_UP_TO_BYTES = 64 * 1024  # A larger request gains nothing, and would hold 
 MAX_REQUESTS_SHARING = 256
 CROWD = 16
 KEY_PATIENCE_S = 5
+_key_of = operator.attrgetter("key")
 
 
 class Receipt(NamedTuple):
@@ -45,7 +47,7 @@ class Intake:
         if not jobs:
             return Receipt([], False)
         if size_bytes <= SHARE_UP_TO_BYTES:
-            keyed = any(job.key for job in jobs)
+            keyed = any(map(_key_of, jobs))
             if keyed not in self._waiting:
                 self._waiting[keyed] = collections.deque()
                 committer = self._commit_waiting(keyed)
