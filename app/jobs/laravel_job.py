@@ -1,6 +1,8 @@
 """laravel.job: runs one of a Laravel app's jobs inside that app."""
 
 import base64
+import itertools
+import operator
 import os
 import re
 import time
@@ -111,8 +113,9 @@ def _without_payload(output: str, payload: str) -> str:
 
 def _without_start(output: str, form: str, mark: str = _LEFT_OUT) -> str:
     before, start, after = output.partition(form[:_RECOGNISABLE])
-    shared = os.path.commonprefix([start + after, form])  # noqa: RUF071 (these are not paths)
-    return before + mark + (start + after)[len(shared) :] if start else output
+    agreeing = map(operator.eq, start + after, form, strict=False)
+    shared = sum(itertools.takewhile(bool, agreeing))
+    return before + mark + (start + after)[shared:] if start else output
 
 
 def _why_not_here(settings: WorkerSettings) -> str | None:

@@ -62,15 +62,20 @@ class _Breaker:
         self._url = url
         self._options: dict[str, Any] = options | {"timeout": SILENT_AFTER_S}
         self._made: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._connecting: set[asyncio.Timeout] = set()
         self._silent = False
 
     async def connect(self, *arguments: Any, **options: Any) -> Any:
         if self._silent:
             raise ConnectionError("Postgres does not answer")
-        try:
-            self._made.add(connection := await asyncpg.connect(*arguments, **options))
-        except asyncpg.PostgresError as error:  # Whatever its code, it means "not now".
-            raise ConnectionError(str(error)) from error
+        async with asyncio.timeout(None) as patience:
+            self._connecting.add(patience)
+            try:
+                self._made.add(connection := await asyncpg.connect(*arguments, **options))
+            except asyncpg.PostgresError as error:  # Whatever its code, it means "not now".
+                raise ConnectionError(str(error)) from error
+            finally:
+                self._connecting.discard(patience)
         return connection
 
     async def watch_forever(self) -> None:
@@ -83,6 +88,8 @@ class _Breaker:
                 self._silent = True
                 for connection in list(self._made):
                     connection.terminate()
+                while self._connecting:  # They hold their pools' places, which others wait for.
+                    self._connecting.pop().reschedule(0)
             except DATABASE_ERRORS:
                 self._silent = False  # A refusal is quick already.
             await asyncio.sleep(PING_EVERY_S / 2)

@@ -13,6 +13,7 @@ from support import API_TOKEN, http, outcomes, relay, run, until, working
 
 from app.client import Client, NewJob, Refused
 from app.queue import notify
+from app.queue.database import UNAVAILABLE, open_database
 from app.queue.embedded import embedded_postgres
 
 
@@ -93,6 +94,21 @@ async def test_a_silent_postgres_gets_producers_a_503_and_no_long_wait(start_web
             return (await web.post("/v1/jobs", {"type": "noop"})).status == 202
 
         await until(accepts)
+
+
+async def test_connections_that_were_being_made_fail_once_silence_is_noticed(
+    own_postgres, monkeypatch
+):
+    monkeypatch.setattr("app.queue.database.CONNECT_TIMEOUT_S", 100)
+    url, postmaster = own_postgres
+    async with open_database(url) as db:
+        with (
+            frozen(postmaster, *(one.pid for one in psutil.Process(postmaster).children())),
+            pytest.raises(UNAVAILABLE),
+        ):
+            query = asyncio.create_task(db.queries.execute("SELECT 1"))
+            assert (await asyncio.wait([query], timeout=15))[0]
+            query.result()
 
 
 async def test_a_long_transaction_is_named_and_the_tables_shrink_after_it(
