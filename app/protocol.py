@@ -10,7 +10,7 @@ from app.wire import Delay, JobFiles, Name, Progress
 VERSION = 3
 OLDEST_VERSION = 2
 EXCLUSIVE_MARGIN_S = 60  # By this much the lease of a job with rerun = false outlasts its timeout.
-MAX_CLAIM_JOBS = 1000
+MAX_CLAIM_JOBS = 1500
 MAX_REPORTS = 5000
 MAX_PRINTED_CHARACTERS = 64 * 1024  # In one request: under nginx's 1 MiB, however it is escaped.
 MAX_HEARTBEAT_BYTES = 8 * MIB

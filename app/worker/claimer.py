@@ -1,4 +1,4 @@
-"""The claim loops. One parks on the web when idle; the others join in while there is a backlog."""
+"""The claim loops. One parks on the web when idle; the other joins in while there is a backlog."""
 
 import asyncio
 import contextlib
@@ -13,7 +13,7 @@ from app.tasks import reconnect_delays, wait_for
 from app.worker.link import Link, LinkDown
 from app.worker.slots import Slots
 
-CLAIM_LOOPS = 3
+CLAIM_LOOPS = 2  # With more, claims crowd out the reports, which go one at a time.
 ANSWER_WITHIN_S = 10
 _LEAST_ROOM = 0.01
 _DISMISS_AGAIN_S = 1
