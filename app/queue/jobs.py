@@ -58,11 +58,12 @@ _NEWEST_IDS: dict[Status | None, str] = {
     "done": _IN_STRETCHES.format(
         status="status = 'done'", ids=f"{_ALL} AND (id IN ({_ENDED} AND status = 'done')) IS TRUE"
     ),
+    # A join, so that for a small group or a name Postgres can merge two indexes.
     "failed": _IN_STRETCHES.format(
-        status="status = 'failed'", ids=f"id = ANY (ARRAY({_ENDED} AND status = 'failed'))"
+        status="status = 'failed'", ids=f"{_ALL} AND id IN ({_ENDED} AND status = 'failed')"
     ),
     "cancelled": _IN_STRETCHES.format(
-        status="status = 'cancelled'", ids=f"id = ANY (ARRAY({_ENDED} AND status = 'cancelled'))"
+        status="status = 'cancelled'", ids=f"{_ALL} AND id IN ({_ENDED} AND status = 'cancelled')"
     ),
 }
 
