@@ -117,6 +117,8 @@ async def test_a_long_transaction_is_named_and_the_tables_shrink_after_it(
     async def churn(client):
         ids = await client.enqueue_many([NewJob("noop")] * 10_000)
         assert (await client.wait(ids[-1], timeout=60)).status == "done"
+        all_done = "SELECT count(*) = 0 FROM towline.job_status WHERE status <> 'done'"
+        await until(lambda: sql.fetchval(all_done))  # Or the claim below would not be empty.
 
     async def pages_for_an_empty_claim():
         plan = await sql.fetch(
@@ -130,7 +132,8 @@ async def test_a_long_transaction_is_named_and_the_tables_shrink_after_it(
         await blocker.execute("BEGIN ISOLATION LEVEL REPEATABLE READ; SELECT 1")
         for _ in range(3):
             await churn(client)
-        await until(lambda: "holds back vacuum" in caplog.text)
+        # The chore rests for twenty times as long as a vacuum took.
+        await until(lambda: "holds back vacuum" in caplog.text, within=45)
         assert (
             f'process {blocker.get_server_pid()} (user postgres, application "report")'
             in caplog.text
@@ -142,7 +145,7 @@ async def test_a_long_transaction_is_named_and_the_tables_shrink_after_it(
         async def is_quick_again():
             return await pages_for_an_empty_claim() < held_back / 10
 
-        await until(is_quick_again)
+        await until(is_quick_again, within=45)
     assert caplog.text.count("holds back vacuum") == 1
 
 

@@ -102,6 +102,7 @@ async def test_a_frozen_workers_once_job_is_killed_in_time_and_given_to_nobody(
     payload = once(tmp_path) if job_type == "shell.once" else f"{tmp_path}/runs"
     job_id = await web.client.enqueue(job_type, payload, timeout=2)
     (pid,) = await pids_in(tmp_path / "runs")
+    await asyncio.sleep(0.5)  # A program is running a moment before its worker tells the watchdog.
     frozen.process.send_signal(signal.SIGSTOP)
     await processes.worker(web.url)
     await until(lambda: not alive(pid), within=10)
