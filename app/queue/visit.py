@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator
-from typing import TYPE_CHECKING
 
 import asyncpg
 
@@ -13,10 +12,7 @@ from app.queue.embedded import embedded_postgres, url_if_running
 from app.setting_values import EMBEDDED
 from app.settings import WebSettings
 
-if TYPE_CHECKING:
-    Visit = asyncpg.Connection[asyncpg.Record]
-else:
-    Visit = asyncpg.Connection  # It is generic only in its stubs.
+type Visit = asyncpg.Connection[asyncpg.Record]
 
 
 @contextlib.asynccontextmanager
